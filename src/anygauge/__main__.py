@@ -1,0 +1,3 @@
+from anygauge.cli.app import main
+
+main()

@@ -1,0 +1,116 @@
+"""The commands, as Python functions. Each imports torch only once its arguments have passed the quick checks."""
+
+import os
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from anygauge.data.files import find_files
+from anygauge.job.errors import InputError
+from anygauge.job.load import Overrides, build_job, load_job
+from anygauge.job.schema import Job
+from anygauge.training.reporter import Reporter
+
+if TYPE_CHECKING:
+    from anygauge.serving.export import Export
+    from anygauge.training.evaluation import Score
+    from anygauge.training.run import Result
+
+PathLike = str | os.PathLike[str]
+
+_EXAMPLES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """`tokens` counts one epoch of the training rows. Cut and dropped rows are counted over held-out files too."""
+
+    rows: int
+    held_out_rows: int
+    cut_rows: int
+    dropped_rows: int
+    tokens: int
+
+
+def train(
+    job: Job | PathLike, *, overwrite: bool = False, accept_changes: bool = False, quiet: bool = False
+) -> "Result":
+    """Run a job, or resume it if its `output` holds an unfinished run.
+
+    A different job's run in that folder is refused, unless `overwrite` replaces it or `accept_changes` resumes it.
+    """
+    job = _checked(job)
+    if job.output is None:
+        raise InputError("output is missing. Name the run's folder, for example output=runs/mine.")
+    if overwrite and accept_changes:
+        raise InputError("--overwrite starts again and --accept-changes goes on. Give only one.")
+    from anygauge.training import run
+
+    with closing(_reporter(quiet)) as reporter:
+        return run.train(job, Path(job.output).expanduser(), reporter, overwrite, accept_changes)
+
+
+def prepare(job: Job | PathLike, *, quiet: bool = False) -> Prepared:
+    """Tokenize a job's data into the cache, and show what will be trained. Needs no weights."""
+    job = _checked(job)
+    from anygauge.training.inputs import gather_inputs
+    from anygauge.training.summary import report_data
+
+    reporter = _reporter(quiet)
+    inputs = gather_inputs(job, reporter)
+    report_data(inputs, _EXAMPLES_SHOWN, reporter)
+    datasets = inputs.datasets
+    return Prepared(
+        rows=len(datasets.train),
+        held_out_rows=sum(map(len, datasets.held_out)),
+        cut_rows=sum(file.tally.cut for file in datasets.files),
+        dropped_rows=sum(file.tally.dropped for file in datasets.files),
+        tokens=int(datasets.train.lengths.sum()),
+    )
+
+
+def evaluate(run: PathLike, overrides: Overrides = (), *, quiet: bool = False) -> "dict[str, Score]":
+    """Loss and perplexity on each of a run's held-out sets, or on the files that `data.val` names."""
+    from anygauge.serving import evaluate
+
+    reporter = _reporter(quiet)
+    scores = evaluate.evaluate(os.fspath(run), overrides, reporter)
+    for name, score in scores.items():
+        size = f"{score.rows:,} rows, {score.tokens:,} trained tokens"
+        reporter.note(f"{name}: loss {score.loss:.4f}, perplexity {score.perplexity:.3f} ({size})")
+    return scores
+
+
+def chat(
+    run: PathLike, prompt: str, *, system: str | None = None, max_tokens: int = 512, temperature: float = 0.0
+) -> str:
+    """One answer. For several, or to stream, keep a `Chat`."""
+    from anygauge.serving.chat import Chat
+
+    return Chat(run, system=system, max_tokens=max_tokens, temperature=temperature).ask(prompt)
+
+
+def export(run: PathLike, out: PathLike, *, format: str = "hf", dtype: str = "fp32", quiet: bool = False) -> "Export":
+    """Write a run's result as a Hugging Face model folder, with any adapter merged in."""
+    if format != "hf":
+        raise InputError(f"Can't export in the format {format!r}. This version writes hf.")
+    from anygauge.serving import export
+
+    return export.export(os.fspath(run), Path(out).expanduser(), dtype, _reporter(quiet))
+
+
+def _checked(job: Job | PathLike) -> Job:
+    if isinstance(job, Job):
+        build_job(job.model_dump())  # an edit to one section is not checked against the others as it is made
+    else:
+        job = load_job(job)
+    find_files(job.data.train, "data.train")
+    find_files(job.data.val or [], "data.val")
+    return job
+
+
+def _reporter(quiet: bool) -> Reporter:
+    from anygauge.display.terminal import TerminalReporter
+
+    return Reporter() if quiet else TerminalReporter()

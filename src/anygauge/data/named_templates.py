@@ -1,0 +1,137 @@
+"""The templates `default`, `alpaca` and `chatml`, with LLaMA-Factory's ids, labels and cuts.
+
+That means each part of a turn is tokenized on its own, no BOS is added, and the newlines after an answer train.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from anygauge.data.formats import Conversation
+from anygauge.data.model_template import ModelTemplate
+from anygauge.data.template import Example, Layout, Template, trained_answers
+from anygauge.data.tokenizer import Encoded, Tokenizer
+from anygauge.job.errors import InputError
+from anygauge.job.schema import TrainOn
+
+_CONTENT, _EOS = "{content}", "{eos}"
+
+
+@dataclass(frozen=True)
+class Style:
+    system: tuple[str, ...]
+    user: tuple[str, ...]
+    assistant: tuple[str, ...]
+    default_system: str = ""
+    markers: tuple[str, ...] = ()  # tokens that the tokenizer must have; the last one ends an answer
+
+    def jinja(self) -> str:
+        def turn(parts: tuple[str, ...]) -> str:
+            terms = ["eos_token" if part == _EOS else json.dumps(part) for part in parts]
+            return "{{ " + " + ".join(terms).replace(_CONTENT, '" + message["content"] + "') + " }}"
+
+        opening = '{% if messages[0]["role"] != "system" %}{{ ' + json.dumps(self.default_system) + " }}{% endif %}"
+        return (
+            (opening if self.default_system else "")
+            + "{% for message in messages %}"
+            + ('{% if message["role"] == "system" %}' + turn(self.system))
+            + ('{% elif message["role"] == "user" %}' + turn(self.user))
+            + ("{% else %}" + turn(self.assistant))
+            + "{% endif %}{% endfor %}"
+        )
+
+
+STYLES = {
+    "default": Style(
+        system=("System: {content}", _EOS, "\n"),
+        user=("Human: {content}", _EOS, "\nAssistant:"),
+        assistant=(_CONTENT, _EOS, "\n"),
+    ),
+    "alpaca": Style(
+        system=(_CONTENT,),
+        user=("### Instruction:\n{content}\n\n### Response:\n",),
+        assistant=(_CONTENT, _EOS, "\n\n"),
+        default_system="Below is an instruction that describes a task. "
+        "Write a response that appropriately completes the request.\n\n",
+    ),
+    "chatml": Style(
+        system=("<|im_start|>system\n{content}<|im_end|>\n",),
+        user=("<|im_start|>user\n{content}<|im_end|>\n<|im_start|>assistant\n",),
+        assistant=("{content}<|im_end|>\n",),
+        markers=("<|im_start|>", "<|im_end|>"),
+    ),
+}
+
+
+def choose_template(name: str, tokenizer: Tokenizer) -> Template:
+    if name != "auto":
+        return NamedTemplate(tokenizer, name)
+    if tokenizer.chat_template is None:
+        return NamedTemplate(tokenizer, "alpaca")
+    for known, style in STYLES.items():  # a model saved with one of these goes on being tokenized part by part
+        if tokenizer.chat_template == style.jinja():
+            return NamedTemplate(tokenizer, known)
+    return ModelTemplate(tokenizer, tokenizer.chat_template)
+
+
+class NamedTemplate(Template):
+    def __init__(self, tokenizer: Tokenizer, name: str) -> None:
+        super().__init__(tokenizer)
+        self.name, self._style = name, STYLES[name]
+        self.jinja = self._style.jinja()
+        for marker in self._style.markers:
+            if marker not in tokenizer.markers:
+                raise InputError(
+                    f"data.template={name} needs the token {marker}, which this tokenizer lacks. "
+                    "Set data.template to auto, default or alpaca."
+                )
+        self.end_token = self.eos_token = (tokenizer.decode([tokenizer.eos_id]), *self._style.markers)[-1]
+
+    def prompt(self, conversation: Conversation) -> list[int]:
+        parts = [part for turn in self._turns(conversation) for part in turn]
+        return [token for encoded in self.tokenizer.encode_all(parts) for token in encoded.ids]
+
+    def lay_out(self, conversation: Conversation, train_on: TrainOn) -> Layout:
+        turns = list(self._turns(conversation))
+        texts = [part for turn in turns for part in turn]
+        return _Turns(texts, [len(turn) for turn in turns], trained_answers(conversation, train_on), train_on)
+
+    def _turns(self, conversation: Conversation) -> Iterator[list[str]]:
+        """The parts of each question and each answer. The system text belongs to the first question."""
+        pending = [self._style.default_system] if conversation[0].role != "system" else []
+        for message in conversation:
+            for part in getattr(self._style, message.role):
+                pending.append(self.eos_token if part == _EOS else part.replace(_CONTENT, message.content))
+            if message.role != "system":
+                yield pending
+                pending = []
+
+
+@dataclass
+class _Turns(Layout):
+    texts: list[str]
+    parts_per_turn: list[int]
+    trained_answers: list[bool]
+    train_on: TrainOn
+
+    def example(self, encoded: list[Encoded], seq_len: int) -> Example:
+        parts = iter(encoded)
+        turns = [[token for _ in range(count) for token in next(parts).ids] for count in self.parts_per_turn]
+        exchanges = list(zip(turns[::2], turns[1::2], self.trained_answers, strict=True))
+        order = -1 if self.train_on == "last_answer" else 1  # the answer that trains gets its room first
+        kept, room = [], seq_len
+        for question, answer, trains in exchanges[::order]:
+            if room > 0:
+                answer = answer[: _room_for_answer(len(question), len(answer), room)]
+                question = question[: room - len(answer)]
+                room -= len(question) + len(answer)
+                kept.append((question + answer, [self.train_on == "all"] * len(question) + [trains] * len(answer)))
+        ids = [token for tokens, _ in kept[::order] for token in tokens]
+        return Example(ids, [flag for _, flags in kept[::order] for flag in flags], sum(map(len, turns)))
+
+
+def _room_for_answer(question: int, answer: int, room: int) -> int:
+    """A side that needs under half of the room stays whole. Otherwise both lose in proportion."""
+    if 2 * answer < room:
+        return answer
+    return room - question if 2 * question < room else int(room * (answer / (question + answer)))

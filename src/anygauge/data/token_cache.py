@@ -1,0 +1,143 @@
+"""Tokenizes a data file once, and maps the result from disk.
+
+An entry is named by everything that decides its content, so it can't go stale and may be deleted at any time.
+"""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from anygauge.data.files import read_rows
+from anygauge.data.formats import RowError, read_row
+from anygauge.data.template import Example, Layout, Template, TextLayout
+from anygauge.job.documents import write_json
+from anygauge.job.errors import InputError
+from anygauge.job.places import atomic_folder, cache_folder
+from anygauge.job.schema import DataSection
+
+_VERSION = 1  # raise it whenever the same inputs would give other tokens
+_ROWS_PER_CALL = 256
+_LINES_LISTED = 5
+
+Progress = Callable[[Path, int], None]
+
+
+@dataclass
+class Tally:
+    """What tokenizing one file found."""
+
+    rows: int = 0
+    cut: int = 0
+    dropped: int = 0  # left with nothing to train
+    dropped_lines: list[int] = field(default_factory=list)
+    tokens: int = 0
+    trained_tokens: int = 0
+    longest_uncut: int = 0
+    highest_id: int = 0
+    formats: list[str] = field(default_factory=list)
+    unused_columns: list[str] = field(default_factory=list)
+    digest: str = ""
+
+
+class TokenFile:
+    """The examples of one data file."""
+
+    def __init__(self, path: Path, entry: Path) -> None:
+        self.path = path
+        self.tally = tally = Tally(**json.loads((entry / "tally.json").read_bytes()))
+        self.ids = np.memmap(entry / "ids", "<u4", "r", shape=tally.tokens)
+        self.trained = np.memmap(entry / "trained", bool, "r", shape=tally.tokens)
+        self.offsets = np.memmap(entry / "offsets", "<i8", "r", shape=len(self) + 1)
+
+    def __len__(self) -> int:
+        return self.tally.rows - self.tally.dropped
+
+
+def tokenize(path: Path, template: Template, data: DataSection, progress: Progress) -> TokenFile:
+    try:
+        with path.open("rb") as file:
+            content = hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror}.") from None
+    recipe = [_VERSION, content, template.tokenizer.fingerprint(), template.jinja, data.seq_len, data.train_on]
+    entry = cache_folder() / "tokens" / hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:32]
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(entry.with_suffix(".lock")):
+            try:
+                return TokenFile(path, entry)
+            except (OSError, ValueError):  # absent, or cut short
+                with atomic_folder(entry) as draft:
+                    _write(draft, path, template, data, progress)
+                return TokenFile(path, entry)
+    except OSError as error:
+        raise InputError(
+            f"Can't write tokens to {entry.parent}: {error.strerror}. Set ANYGAUGE_CACHE to another folder."
+        ) from None
+
+
+def _write(folder: Path, path: Path, template: Template, data: DataSection, progress: Progress) -> None:
+    tally, digest = Tally(), hashlib.sha256()
+    with (
+        (folder / "ids").open("wb") as ids_file,
+        (folder / "trained").open("wb") as trained_file,
+        (folder / "offsets").open("wb") as offsets_file,
+    ):
+        offsets_file.write(bytes(8))
+        for line, example in _examples(path, template, data, tally):
+            tally.rows += 1
+            tally.cut += example.full_length > len(example.ids)
+            tally.longest_uncut = max(tally.longest_uncut, example.full_length)
+            if tally.rows % _ROWS_PER_CALL == 0:
+                progress(path, tally.rows)
+            trained = [False, *example.trained[1:]]  # nothing comes before the first token to predict it
+            if not any(trained):
+                tally.dropped += 1
+                tally.dropped_lines = [*tally.dropped_lines, line][:_LINES_LISTED]
+                continue
+            tally.tokens += len(example.ids)
+            tally.trained_tokens += sum(trained)
+            tally.highest_id = max(tally.highest_id, *example.ids)
+            for file, content in (
+                (ids_file, np.array(example.ids, "<u4").tobytes()),
+                (trained_file, bytes(trained)),
+                (offsets_file, tally.tokens.to_bytes(8, "little")),
+            ):
+                file.write(content)
+                digest.update(content)
+    if not tally.rows:
+        raise InputError(f"{path} has no rows. Check the file.")
+    if not tally.tokens:
+        remedy = f"Raise data.seq_len: the longest row has {tally.longest_uncut:,} tokens" if tally.cut else "Check it"
+        raise InputError(f"{path}: none of its {tally.rows:,} rows has a token to train on. {remedy}.")
+    tally.digest = digest.hexdigest()
+    write_json(folder / "tally.json", asdict(tally))
+
+
+def _examples(path: Path, template: Template, data: DataSection, tally: Tally) -> Iterator[tuple[int, Example]]:
+    layouts = _layouts(path, template, data, tally)
+    while batch := list(itertools.islice(layouts, _ROWS_PER_CALL)):
+        encoded = iter(template.tokenizer.encode_all([text for _, layout in batch for text in layout.texts]))
+        for line, layout in batch:
+            yield line, layout.example([next(encoded) for _ in layout.texts], data.seq_len)
+
+
+def _layouts(path: Path, template: Template, data: DataSection, tally: Tally) -> Iterator[tuple[int, Layout]]:
+    for number, (line, row) in enumerate(read_rows(path), start=1):
+        try:
+            found, content, unused = read_row(row)
+            if isinstance(content, str):
+                layout: Layout = TextLayout(content, template)
+            else:
+                layout = template.lay_out(content, data.train_on)
+        except RowError as error:
+            raise InputError(f"{path}, line {line} (row {number}): {error}.") from None
+        tally.formats = sorted({*tally.formats, found.name})
+        tally.unused_columns = sorted({*tally.unused_columns, *unused})[:20]
+        yield line, layout

@@ -1,0 +1,189 @@
+"""A model's tokenizer file, used as published: tokenizer.json, or else SentencePiece's tokenizer.model."""
+
+import hashlib
+import json
+import re
+import shutil
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from anygauge.job.documents import read_json_object, write_json
+from anygauge.job.errors import InputError, first_line
+from anygauge.models.source import Source
+
+CHAT_TEMPLATE_FILE = "chat_template.jinja"
+_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: list[int]
+    spans: list[tuple[int, int]]  # each token's characters in the text
+
+
+class Tokenizer(ABC):
+    markers: dict[str, int]  # the special tokens
+    adds_bos: bool
+
+    def __init__(self, file: Path) -> None:
+        self.file = file
+        self.config = _optional_json(file.with_name("tokenizer_config.json"))
+        named = _optional_json(file.with_name("special_tokens_map.json")) | self.config
+        self.named = {key: _content(named[key]) for key in _NAMED_TOKENS if named.get(key)}
+        self.chat_template = _chat_template(file.parent, self.config)
+
+    @abstractmethod
+    def encode_all(self, texts: list[str]) -> list[Encoded]:
+        """Adds no token of its own. Markers written in the text become their ids."""
+
+    @abstractmethod
+    def decode(self, ids: list[int]) -> str: ...
+
+    @abstractmethod
+    def _loader_settings(self) -> dict[str, Any]:
+        """What makes transformers read the saved file as we do, with no remote code."""
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_all([text])[0].ids
+
+    @property
+    def eos_id(self) -> int:
+        if self.named.get("eos_token") not in self.markers:
+            raise InputError(
+                f"The tokenizer in {self.file.parent} names no end token, so answers could never end. "
+                "Set eos_token in its tokenizer_config.json."
+            )
+        return self.markers[self.named["eos_token"]]
+
+    @property
+    def opening(self) -> list[int]:
+        """What the tokenizer puts before a plain text."""
+        bos = self.markers.get(self.named.get("bos_token", ""))
+        return [bos] if self.adds_bos and bos is not None else []
+
+    def fingerprint(self) -> str:
+        settings = json.dumps([self.named, self.markers, self.config], sort_keys=True)
+        return hashlib.sha256(self.file.read_bytes() + settings.encode()).hexdigest()
+
+    def save(self, folder: Path, chat_template: str | None, eos_token: str) -> None:
+        shutil.copyfile(self.file, folder / self.file.name)
+        config = {key: value for key, value in self.config.items() if key not in ("auto_map", "chat_template")}
+        config |= self.named | {"eos_token": eos_token} | self._loader_settings()
+        write_json(folder / "tokenizer_config.json", config)
+        if chat_template is not None:
+            (folder / CHAT_TEMPLATE_FILE).write_bytes(chat_template.encode())
+
+
+def load_tokenizer(source: Source) -> Tokenizer:
+    for name, kind in (("tokenizer.json", _JsonTokenizer), ("tokenizer.model", _SentencePieceTokenizer)):
+        if source.has(name):
+            try:
+                return kind(source.folder / name)
+            except InputError:
+                raise
+            except Exception as error:  # tokenizers raises nothing narrower
+                raise InputError(f"Can't read {source.folder / name}: {first_line(error)}. Copy it again.") from None
+    raise InputError(f"{source.name} has no tokenizer.json or tokenizer.model. Set model.tokenizer to one that has.")
+
+
+class _JsonTokenizer(Tokenizer):
+    def __init__(self, file: Path) -> None:
+        import tokenizers
+
+        super().__init__(file)
+        self._backend = backend = tokenizers.Tokenizer.from_file(str(file))
+        backend.no_truncation()
+        backend.no_padding()
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        for _, token in sorted(self.config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+            if token["content"] not in added:
+                backend.add_tokens([tokenizers.AddedToken(**token)])
+        named = [token for token in self.named.values() if backend.token_to_id(token) is not None]
+        backend.add_special_tokens([token for token in named if token not in added])
+        special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+        self.markers = {token: backend.token_to_id(token) for token in sorted({*special, *named})}
+        self.adds_bos = backend.encode("").ids[:1] == [self.markers.get(self.named.get("bos_token", ""))]
+
+    def encode_all(self, texts: list[str]) -> list[Encoded]:
+        return [Encoded(each.ids, each.offsets) for each in self._backend.encode_batch(texts, add_special_tokens=False)]
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))
+
+    def _loader_settings(self) -> dict[str, Any]:
+        # The classes named after models rebuild parts of the file in their own way.
+        return {"tokenizer_class": "PreTrainedTokenizerFast"}
+
+
+class _SentencePieceTokenizer(Tokenizer):
+    def __init__(self, file: Path) -> None:
+        import sentencepiece
+
+        super().__init__(file)
+        self._backend = backend = sentencepiece.SentencePieceProcessor(model_file=str(file))
+        for key, index in (("bos_token", backend.bos_id()), ("eos_token", backend.eos_id())):
+            if index >= 0:
+                self.named.setdefault(key, backend.id_to_piece(index))
+        self.markers = {token: backend.piece_to_id(token) for token in self.named.values()}
+        self.markers |= _optional_json(file.with_name("added_tokens.json"))
+        self.markers |= {token["content"]: int(i) for i, token in self.config.get("added_tokens_decoder", {}).items()}
+        self.adds_bos = bool(self.config.get("add_bos_token", True))
+        self._marker_pattern = re.compile(f"({'|'.join(map(re.escape, sorted(self.markers, key=len, reverse=True)))})")
+        self._after_marker = backend
+        if not self.config.get("legacy", True):  # then only the text's first word gets SentencePiece's leading space
+            self._after_marker = sentencepiece.SentencePieceProcessor(model_file=str(file))
+            self._after_marker.OverrideNormalizerSpec(add_dummy_prefix=False)
+
+    def encode_all(self, texts: list[str]) -> list[Encoded]:
+        return [self._encode(text) for text in texts]
+
+    def _encode(self, text: str) -> Encoded:
+        ids, spans, place = [], [], 0
+        for part in self._marker_pattern.split(text):
+            if part in self.markers:
+                ids.append(self.markers[part])
+                spans.append((place, place + len(part)))
+            elif part:
+                encoded = (self._after_marker if place else self._backend).encode_as_offset_mapping(part)
+                ids += encoded["ids"]
+                spans += [(place + start, place + stop) for start, stop in encoded["offsets"]]
+            place += len(part)
+        return Encoded(ids, spans)
+
+    def decode(self, ids: list[int]) -> str:
+        spelled = {index: token for token, index in self.markers.items()}
+        text = ""
+        words: list[int] = []
+        for index in ids:
+            if index in spelled:
+                text, words = text + "".join(self._backend.decode([words])) + spelled[index], []
+            elif index < self._backend.get_piece_size():
+                words.append(index)
+        return text + "".join(self._backend.decode([words]))
+
+    def _loader_settings(self) -> dict[str, Any]:
+        prefix = bool(self._backend.normalize("a") != "a")
+        return {
+            "tokenizer_class": "LlamaTokenizer",
+            "legacy": self.config.get("legacy", True),
+            "add_prefix_space": prefix,
+        }
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json_object(path) if path.is_file() else {}
+
+
+def _content(token: str | dict[str, Any]) -> str:
+    return token if isinstance(token, str) else str(token["content"])
+
+
+def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
+    if (folder / CHAT_TEMPLATE_FILE).is_file():
+        return (folder / CHAT_TEMPLATE_FILE).read_text(encoding="utf-8-sig")
+    template = config.get("chat_template")
+    if isinstance(template, list):
+        return next((each["template"] for each in template if each["name"] == "default"), None)
+    return template or None

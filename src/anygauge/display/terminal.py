@@ -1,0 +1,105 @@
+"""The summary and the progress: a live bar on a terminal, plain lines anywhere else."""
+
+import re
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.text import Text
+
+from anygauge.training.reporter import Facts, MarkedText, Reporter
+
+_LABEL_WIDTH = 13
+_STRETCH_CHARACTERS, _STRETCHES = 300, 8
+_SECONDS_BETWEEN_LINES = 5.0
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Text from a data file or a model must not be able to drive the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+class TerminalReporter(Reporter):
+    def __init__(self) -> None:
+        self._console = _Console(highlight=False, soft_wrap=True)
+        self._live = self._console.is_interactive or self._console.is_jupyter
+        self._bar: Progress | None = None
+        self._steps = 0
+        self._seconds_per_step = 0.0
+        self._steps_timed = 0
+        self._last_tokenizing_line = time.monotonic()
+
+    def note(self, text: str) -> None:
+        self._print(Text(printable(text)))
+
+    def warn(self, text: str) -> None:
+        self._print(Text.assemble(("Warning: ", "bold yellow"), printable(text)))
+
+    def tokenizing(self, path: Path, rows: int) -> None:
+        if time.monotonic() - self._last_tokenizing_line >= _SECONDS_BETWEEN_LINES:
+            self._last_tokenizing_line = time.monotonic()
+            self.note(f"Tokenizing {path.name}: {rows:,} rows")
+
+    def facts(self, facts: Facts) -> None:
+        for label, text in facts:
+            self._print(Text.assemble((label.ljust(_LABEL_WIDTH), "bold"), printable(text)))
+
+    def example(self, text: MarkedText) -> None:
+        shown = Text()
+        for stretch, trains in text[:_STRETCHES]:
+            if len(stretch) > _STRETCH_CHARACTERS:
+                stretch = f"{stretch[: _STRETCH_CHARACTERS // 2]} ... {stretch[-_STRETCH_CHARACTERS // 2 :]}"
+            stretch = printable(stretch).replace("\n", "\\n")
+            shown.append(f"[[{stretch}]]" if trains else stretch, "green" if trains else "dim")
+        self.facts([("Example", "trained tokens are in [[ ]]")])
+        self._print(Text.assemble("  ", shown, " ..." if len(text) > _STRETCHES else ""))
+
+    def started(self, step: int, steps: int) -> None:
+        self._steps = steps
+        if self._live:
+            columns = (
+                TextColumn("step {task.completed}/{task.total}"),
+                BarColumn(None),
+                TextColumn("{task.description}"),
+            )
+            self._bar = Progress(*columns, console=self._console, refresh_per_second=2, expand=True)
+            self._task = self._bar.add_task("", total=steps, completed=step)
+            self._bar.start()
+
+    def stepped(self, line: dict[str, Any], logged: bool) -> None:
+        step = line["step"]
+        self._steps_timed += 1
+        seconds = line["tokens"] / line["tokens_per_second"]
+        self._seconds_per_step += (seconds - self._seconds_per_step) / min(self._steps_timed, 30)
+        left = timedelta(seconds=round(self._seconds_per_step * (self._steps - step)))
+        state = f"loss {line['loss']:.4f}  {line['tokens_per_second']:,.0f} tokens/s  {left} left"
+        if line.get("skipped"):
+            scale = f" at loss scale {line['loss_scale']:g}" if "loss_scale" in line else ""
+            self.warn(f"Step {step} was skipped: its loss or gradient is not finite{scale}.")
+        if self._bar is not None:
+            self._bar.update(self._task, completed=step, description=state)
+        elif logged:
+            self.note(f"step {step}/{self._steps}  lr {line['lr']:.2e}  grad norm {line['grad_norm']:.3f}  {state}")
+
+    def evaluated(self, line: dict[str, Any]) -> None:
+        self.note(f"step {line['step']}/{self._steps}  held-out loss {line['eval_loss']:.4f}")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+    def _print(self, text: Text) -> None:
+        try:
+            self._console.print(text)
+        except OSError:
+            self._console.on_broken_pipe()
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C ends the `tee` that a run is piped into as well, and the run still has to save."""
+        self.quiet = True

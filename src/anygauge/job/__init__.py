@@ -1,0 +1,1 @@
+"""The job schema, its reader and the errors that users see."""

@@ -1,0 +1,121 @@
+"""Small YAML and JSON documents, read safely and with errors that name the place."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from anygauge.job.errors import InputError, first_line
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 20
+MAX_VALUES = 10_000
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses what plain YAML reads silently or slowly: repeated keys, deep nesting and alias bombs."""
+
+    depth = 0
+    values = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        self.values += 1
+        if self.depth > MAX_DEPTH or self.values > MAX_VALUES:
+            raise _too_large()
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        pending, seen = [node], 0
+        while pending:  # follows aliases, so it counts what they expand to
+            current = pending.pop()
+            seen += 1
+            if seen > MAX_VALUES:
+                raise _too_large()
+            if isinstance(current, yaml.MappingNode):
+                _refuse_repeated_keys(current)
+                pending += [part for pair in current.value for part in pair]
+            elif isinstance(current, yaml.SequenceNode):
+                pending += current.value
+        return super().construct_document(node)
+
+
+# YAML 1.1 reads 1e-4 as text and 2025-01-31 as a date; users mean a number and a folder name.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def _too_large() -> ValueError:
+    return ValueError(f"it has more than {MAX_VALUES:,} values or {MAX_DEPTH} levels, aliases included")
+
+
+def _refuse_repeated_keys(node: yaml.MappingNode) -> None:
+    seen = set()
+    for key, _ in node.value:
+        if isinstance(key, yaml.ScalarNode):
+            if key.value in seen:
+                raise ValueError(f"line {key.start_mark.line + 1} repeats the key {key.value}; keep one")
+            seen.add(key.value)
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object hook that refuses a repeated key, where json would keep the last."""
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f"the key {key!r} appears twice; keep one")
+        values[key] = value
+    return values
+
+
+def parse_yaml(text: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{where}{line}: not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{where} is not UTF-8 text ({first_line(error)}). Save it as UTF-8.") from None
+    except ValueError as error:
+        raise InputError(f"{where}: {error}.") from None
+
+
+def read_job_file(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Can't read the job file {path}: {error.strerror}. Settings are written key=value.") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES // 1024} KiB, too large for a job. Data goes in data.train=FILE.")
+    if path.suffix.lower() != ".json":
+        return parse_yaml(content, str(path))
+    try:
+        return json.loads(content, object_pairs_hook=unique_keys)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a JSON job: {first_line(error)}. Data goes in data.train=FILE.") from None
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    """A settings file of a model or a run, such as config.json."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Can't read {path}: {first_line(error)}. Repair or restore that file.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} should hold one JSON object. Repair or restore that file.")
+    return value
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(value, indent=2) + "\n"
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json_text(value), encoding="utf-8")

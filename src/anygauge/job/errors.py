@@ -1,0 +1,32 @@
+"""The failures that reach users as a message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """The job, or a file that it names, is wrong. The message gives the cause and the remedy."""
+
+
+class RunError(Exception):
+    """Training started and could not go on."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run after it had saved."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing when no choice is close."""
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote."""
+    lines = str(error).strip().splitlines()
+    return (lines[0][:200] if lines else type(error).__name__).rstrip(".")

@@ -1,0 +1,128 @@
+"""A job file and `key=value` overrides to a checked Job, and back to YAML."""
+
+import os
+import reprlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from anygauge.job.documents import parse_yaml, read_job_file
+from anygauge.job.errors import InputError, did_you_mean
+from anygauge.job.schema import KEYS, SECTIONS, Job
+
+Overrides = Iterable[str] | Mapping[str, Any]
+
+_MAX_PROBLEMS = 6
+_EXAMPLES = {"model.source": "HuggingFaceTB/SmolLM2-135M-Instruct", "data.train": "rows.jsonl"}
+_KNOWN_ELSEWHERE = {
+    "learning_rate": "optimizer.lr",
+    "r": "lora.rank",
+    "target_modules": "lora.targets",
+    "modules_to_save": "lora.extra_modules",
+    "max_steps": "train.steps",
+    "max_length": "data.seq_len",
+    "cutoff_len": "data.seq_len",
+    "output_dir": "output",
+    "gradient_checkpointing": "parallel.recompute",
+    "gradient_accumulation_steps": "train.batch_size, which counts the whole step",
+}
+
+
+def load_job(path: str | os.PathLike[str] | None = None, overrides: Overrides = ()) -> Job:
+    """Read a YAML or JSON job file, if one is given, and apply overrides to it.
+
+    Overrides are `"key=value"` strings as on the command line, or a mapping such as `{"lora.rank": 8}`.
+    """
+    values: dict[str, Any] = {}
+    if path is not None:
+        written = read_job_file(Path(path).expanduser())
+        if not isinstance(written, dict):
+            raise InputError(f"{path} is not a job: it should hold keys such as `model:` and `data:`.")
+        for key, value in written.items():
+            if value is not None or key not in SECTIONS:  # a section whose lines are all commented out
+                _assign(values, str(key), value)
+    return build_job(values, overrides)
+
+
+def build_job(values: dict[str, Any], overrides: Overrides = ()) -> Job:
+    for key, value in parse_overrides(overrides).items():
+        _assign(values, key, value)
+    try:
+        return Job.model_validate({"model": {}, "data": {}, **values})
+    except ValidationError as error:
+        raise InputError(_explain(error)) from None
+
+
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    if isinstance(overrides, Mapping):
+        return dict(overrides)
+    parsed: dict[str, Any] = {}
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, text = (part.strip() for part in override.partition("="))
+        if not equals or not key:
+            raise InputError(f"Can't read {override!r}. Write settings as key=value, with no spaces: lora.rank=16.")
+        # The schema converts plain text by each key's type, so a folder named `no` or `1e3` keeps its name.
+        structured = text.startswith(("[", "{")) or text == "null" or key.startswith("model.overrides.")
+        parsed.pop(key, None)
+        parsed[key] = parse_yaml(text, key) if structured else text
+    return parsed
+
+
+def job_yaml(job: Job) -> str:
+    values = job.model_dump(mode="json")
+    if job.lora is None:
+        del values["lora"]
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def _assign(values: dict[str, Any], key: str, value: Any) -> None:
+    *parents, name = key.split(".")
+    for parent in parents:
+        existing = values.get(parent)
+        values[parent] = dict(existing) if isinstance(existing, dict) else {}
+        values = values[parent]
+    if key in SECTIONS and isinstance(value, dict) and isinstance(values.get(name), dict):
+        value = values[name] | value
+    values[name] = value
+
+
+def _explain(error: ValidationError) -> str:
+    unknown: list[str] = []
+    problems: dict[str, str] = {}
+    for detail in error.errors():
+        place = [str(part) for part in detail["loc"]]
+        key = ".".join(place[: 2 if place[:1] and place[0] in SECTIONS else 1])
+        value, reason = detail["input"], detail["msg"].removeprefix("Value error, ")
+        if detail["type"] in ("extra_forbidden", "invalid_key"):
+            unknown.append(_unknown_key(key, value))
+        elif detail["type"] == "missing" and key in _EXAMPLES:
+            problems[key] = f"{key} is missing. Set it, for example {key}={_EXAMPLES[key]}"
+        elif detail["type"] == "model_type":
+            first = next(iter(SECTIONS[key].model_fields))
+            problems[key] = f"{key} is a section, not a value. Set its keys, for example {key}.{first}=.."
+        elif not key or key in SECTIONS:
+            problems[key] = reason
+        elif key in problems:  # each member of a union gives its own reason
+            problems[key] += "; or " + reason.removeprefix("Input should be ")
+        else:
+            problems[key] = f"{key} can't be {reprlib.repr(value)}: {reason.replace('Input should', 'it should')}"
+    lines = [*unknown, *(f"{problem}." for problem in problems.values())]
+    if len(lines) > _MAX_PROBLEMS:
+        lines[_MAX_PROBLEMS:] = [f"... and {len(lines) - _MAX_PROBLEMS} more."]
+    return "\n".join(lines)
+
+
+def _unknown_key(key: str, value: Any) -> str:
+    if "." not in key and isinstance(value, dict) and value:  # a mistyped section
+        key = f"{key}.{next(iter(value))}"
+    section, _, name = key.rpartition(".")
+    name = name.replace("-", "_").lower()
+    elsewhere = [known for known in KEYS if known.rpartition(".")[2] == name]
+    meant = _KNOWN_ELSEWHERE.get(name) or " or ".join(elsewhere)
+    hint = f" Did you mean {meant}?" if meant else did_you_mean(key, KEYS)
+    if not hint:
+        hint = f" The keys here are {', '.join(SECTIONS.get(section, Job).model_fields)}."
+    return f"Unknown key {key}.{hint}"

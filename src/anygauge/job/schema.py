@@ -1,0 +1,259 @@
+"""Every key of a job. The docstrings below are the text of docs/job-reference.md."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+
+def _split_commas(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return value
+
+
+def _all_or_names(value: Any) -> Any:
+    names = _split_commas(value)
+    return "all" if names in (["all"], ["all-linear"]) else names
+
+
+def _one_process(value: Any) -> Any:
+    if value not in ("auto", 1):
+        raise ValueError("this version trains in one process on one device, so leave this key at its default")
+    return value
+
+
+Text = Annotated[str, Field(min_length=1)]
+Sources = Text | Annotated[list[Text], Field(min_length=1)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Ranks = Annotated[PositiveInt, AfterValidator(_one_process)]
+AutoRanks = Annotated[Literal["auto"] | PositiveInt, AfterValidator(_one_process)]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Recompute = Literal["none", "selective", "full"]
+TrainOn = Literal["answers", "last_answer", "all"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        validate_assignment=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _plain_values(cls, value: Any, info: ValidationInfo) -> Any:
+        # pydantic would read `rank: yes` as 1.
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("this key is not a switch")
+        if isinstance(value, list):
+            return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+class ModelSection(Section):
+    source: Text
+    """A Hugging Face hub id, a model folder, or the folder of a run that trained every weight."""
+    revision: Text | None = None
+    """The hub branch, tag or commit. A run records the commit that it used, and keeps to it."""
+    init: Literal["pretrained", "random"] = "pretrained"
+    """`random` needs only `config.json`, and draws the weights from `train.seed`."""
+    tokenizer: Text | None = None
+    """A hub id or a folder. Default: the continued adapter's, else the model's own."""
+    overrides: dict[str, Any] = {}
+    """Keys of `config.json` to replace, such as `num_hidden_layers`."""
+
+
+class DataSection(Section):
+    train: Sources
+    """A JSON or JSON Lines file, a folder of them, a glob, or a list of these."""
+    val: Sources | None = None
+    """Held-out data, given like `data.train`."""
+    val_size: NonNegativeInt | Fraction = 0
+    """Rows to split off `data.train` as held-out data: a count, or a fraction (rounded up)."""
+    template: Literal["auto", "default", "alpaca", "chatml"] = "auto"
+    """`auto` is the model's own chat template, or `alpaca` where it has none."""
+    seq_len: Annotated[int, Field(ge=2)] = 2048
+    """Tokens in the longest example. Longer rows are cut, and counted."""
+    train_on: TrainOn = "answers"
+    """What the loss covers: every assistant turn, only the last one, or the prompts too."""
+    shuffle: bool = True
+    """Take the rows in a new order each epoch. `false` keeps the order of the files."""
+
+    @model_validator(mode="after")
+    def _one_held_out_set(self) -> Self:
+        if self.val is not None and self.val_size:
+            raise ValueError("set data.val or data.val_size, not both")
+        return self
+
+
+class LoraSection(Section):
+    rank: PositiveInt = 16
+    """The rank of each update."""
+    alpha: PositiveFloat = 32
+    """The update is scaled by `alpha / rank`."""
+    dropout: Fraction = 0.0
+    """Dropout on the adapters' input."""
+    targets: Annotated[Literal["all"] | Annotated[list[Text], Field(min_length=1)], BeforeValidator(_all_or_names)] = (
+        "all"
+    )
+    """The projections to adapt, such as `q_proj,v_proj`."""
+    extra_modules: Annotated[list[Text], BeforeValidator(_split_commas)] = []
+    """Modules to train in full, by the end of their name, such as `embed_tokens,lm_head,norm`."""
+    adapter: Text | None = None
+    """A PEFT adapter to continue: a run folder, a folder or a hub id. It supplies the keys above."""
+
+
+class OptimizerSection(Section):
+    lr: NonNegativeFloat = 1e-4
+    """AdamW's peak learning rate."""
+    betas: Annotated[tuple[Fraction, Fraction], BeforeValidator(_split_commas)] = (0.9, 0.999)
+    """Decay rates of the two moments."""
+    eps: PositiveFloat = 1e-8
+    """Added to the denominator of the update."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled weight decay. Biases and norms are exempt."""
+    clip_norm: NonNegativeFloat | None = 1.0
+    """The largest gradient norm. `0` or `null` switches clipping off."""
+
+
+class ScheduleSection(Section):
+    shape: Literal["cosine", "constant", "linear", "sqrt"] = "cosine"
+    """How the rate falls from `optimizer.lr` to `schedule.min_lr`."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises from 0."""
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The warm-up as a fraction of the run, rounded up."""
+    decay_steps: PositiveInt | None = None
+    """Fall only over this many last steps, after a plateau. Default: every step after the warm-up."""
+    min_lr: NonNegativeFloat = 0.0
+    """The rate that the fall ends at."""
+
+    @model_validator(mode="after")
+    def _one_warmup(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("set schedule.warmup_steps or schedule.warmup_ratio, not both")
+        return self
+
+
+class TrainSection(Section):
+    batch_size: PositiveInt = 32
+    """Examples per optimizer step. The last step of an epoch takes what is left."""
+    steps: PositiveInt | None = None
+    """Optimizer steps. When set, it wins over `train.epochs`."""
+    epochs: PositiveFloat = 1
+    """Passes over the data. May be fractional."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Fixes the order of rows, the held-out split, new weights and dropout."""
+    precision: Precision = "auto"
+    """The type to compute in. `auto` is the fastest that the device has. Trained weights stay in fp32."""
+    log_every: PositiveInt = 1
+    """Steps between lines of `metrics.jsonl`."""
+    eval_every: PositiveInt | Literal["epoch"] | None = None
+    """Steps between evaluations. Held-out data is always evaluated before the first step and after the last."""
+    eval_batches: PositiveInt | None = None
+    """Evaluate only this many batches of each held-out set."""
+    test_batches: None = None
+    """Reserved for a test split, which this version lacks."""
+    keep_best: bool = False
+    """Make `model/` the evaluated step with the lowest held-out loss, instead of the last step."""
+
+
+class CheckpointSection(Section):
+    every: PositiveInt | Literal["epoch"] | None = None
+    """Steps between checkpoints. The last step is always saved, and so is a run that a signal stops."""
+    keep: PositiveInt = 2
+    """How many of the latest checkpoints stay on disk."""
+
+
+class ParallelSection(Section):
+    micro_batch_tokens: Literal["auto"] | PositiveInt = "auto"
+    """Tokens per forward pass; a longer example runs alone. `auto` is the fastest size that fits in memory."""
+    recompute: Literal["auto"] | Recompute = "auto"
+    """What the backward pass computes again: nothing, norms and activations, or whole layers."""
+    shard: AutoRanks = "auto"
+    """Reserved: data-parallel ranks that share the weights."""
+    replicate: AutoRanks = "auto"
+    """Reserved: data-parallel ranks that copy the weights."""
+    tensor: Ranks = 1
+    """Reserved: tensor-parallel ranks."""
+    sequence: bool = False
+    """Reserved: sequence parallelism within the tensor-parallel ranks."""
+    ulysses: Ranks = 1
+    """Reserved: context-parallel ranks that exchange heads."""
+    ring: Ranks = 1
+    """Reserved: context-parallel ranks in a ring."""
+    pipeline: Ranks = 1
+    """Reserved: pipeline stages."""
+    expert: Ranks = 1
+    """Reserved: expert-parallel ranks."""
+
+
+class LaunchSection(Section):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is the first CUDA device, or the CPU where there is none."""
+    nodes: Ranks = 1
+    """Reserved: machines."""
+    procs: AutoRanks = "auto"
+    """Reserved: processes per machine."""
+
+
+class Job(Section):
+    """What to train, on what, and where to put it."""
+
+    version: Literal[1] = 1
+    """The version of the job format."""
+    output: Text | None = None
+    """The run folder. `train` needs it."""
+    model: ModelSection
+    data: DataSection
+    lora: LoraSection | None = None
+    """Set any of these keys to train a LoRA adapter. With none, every weight trains."""
+    optimizer: OptimizerSection = OptimizerSection()
+    schedule: ScheduleSection = ScheduleSection()
+    train: TrainSection = TrainSection()
+    checkpoint: CheckpointSection = CheckpointSection()
+    parallel: ParallelSection = ParallelSection()
+    launch: LaunchSection = LaunchSection()
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.data.val is None and not self.data.val_size:
+            for key in ("keep_best", "eval_every"):
+                if getattr(self.train, key):
+                    raise ValueError(f"train.{key} needs held-out data: set data.val or data.val_size")
+        if self.schedule.min_lr > self.optimizer.lr:
+            raise ValueError("schedule.min_lr is above optimizer.lr: lower it")
+        return self
+
+
+SECTIONS: dict[str, type[Section]] = {
+    "model": ModelSection,
+    "data": DataSection,
+    "lora": LoraSection,
+    "optimizer": OptimizerSection,
+    "schedule": ScheduleSection,
+    "train": TrainSection,
+    "checkpoint": CheckpointSection,
+    "parallel": ParallelSection,
+    "launch": LaunchSection,
+}
+KEYS = [
+    *(name for name in Job.model_fields if name not in SECTIONS),
+    *(f"{name}.{key}" for name, section in SECTIONS.items() for key in section.model_fields),
+]

@@ -1,0 +1,1 @@
+"""One operation per file, each with a portable path and a fast one."""

@@ -1,0 +1,71 @@
+"""Causal attention within each example of a pack. Queries are [tokens, heads, size]; keys may have fewer heads."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+_QUERY_BLOCK = 512
+
+
+def packed_attention(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: tuple[int, ...], window: int | None
+) -> Tensor:
+    """`offsets` (int32, on the device) and `lengths` (on the host) both mark the examples, so neither side waits."""
+    if window is not None and max(lengths) <= window:
+        window = None
+    if has_flash(q.device, q.dtype, q.shape[-1]):
+        return _flash(q, k, v, offsets, max(lengths), window)
+    examples = zip(q.split(list(lengths)), k.split(list(lengths)), v.split(list(lengths)), strict=True)
+    outputs = [causal_attention(*example, window) for example in examples]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    """One sequence, whose last tokens are the queries. A token sees `window` tokens, itself included."""
+    past = k.shape[0] - q.shape[0]
+    window = window or k.shape[0]
+    if past == 0 and window >= k.shape[0]:
+        return _attend(q, k, v, None)
+    outputs = []
+    for start in range(0, q.shape[0], _QUERY_BLOCK):  # in blocks, so that no mask is length x length
+        block = q[start : start + _QUERY_BLOCK]
+        first, stop = past + start, past + start + block.shape[0]
+        oldest = max(0, first - window + 1)
+        age = torch.arange(first, stop, device=q.device)[:, None] - torch.arange(oldest, stop, device=q.device)
+        outputs.append(_attend(block, k[oldest:stop], v[oldest:stop], (age >= 0) & (age < window)))
+    return torch.cat(outputs)
+
+
+@functools.cache
+def has_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    if device.type != "cuda" or dtype == torch.float32 or head_size % 8 or head_size > 256:
+        return False
+    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    if q.is_cuda and q.shape[1] != k.shape[1]:
+        # Without flash, grouped heads would send CUDA to the kernel that holds every score.
+        k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1).flatten(1, 2) for x in (k, v))
+    q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
+    output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=q.shape[1] != k.shape[1])
+    return output.transpose(1, 2).squeeze(0)
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, window: int | None) -> Tensor:
+    behind = -1 if window is None else window - 1
+    return _varlen_attention()(q, k, v, offsets, offsets, longest, longest, window_size=(behind, 0))
+
+
+@functools.cache
+def _varlen_attention() -> Any:
+    from torch.nn.attention.varlen import varlen_attn
+
+    # torch 2.11 hands grouped heads straight to the kernel; later versions want to be told.
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        return functools.partial(varlen_attn, enable_gqa=True)
+    return varlen_attn

@@ -1,0 +1,1 @@
+"""The CUDA side of the kernels. Imported only where Triton can run."""

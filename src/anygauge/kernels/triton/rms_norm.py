@@ -1,0 +1,86 @@
+"""RMS normalisation in one pass each way. A program takes a tile of whole rows."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_TILE_ELEMENTS = 4096
+_TILES_PER_PARTIAL_SUM = 16
+
+
+@triton.jit(do_not_specialize=["rows"])
+def forward_kernel(
+    x_at: tl.tensor,
+    weight_at: tl.tensor,
+    y_at: tl.tensor,
+    inverse_rms_at: tl.tensor,
+    rows: tl.tensor,
+    EPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    inside = (row < rows) & (column < WIDTH)
+    x = tl.load(x_at + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
+    weight = tl.load(weight_at + column, mask=column < WIDTH, other=0.0).to(tl.float32)
+    inverse_rms = tl.rsqrt(tl.sum(x * x, axis=1)[:, None] / WIDTH + EPS)
+    tl.store(inverse_rms_at + row, inverse_rms, mask=row < rows)
+    tl.store(y_at + row * WIDTH + column, x * inverse_rms * weight, mask=inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def backward_kernel(
+    dy_at: tl.tensor,
+    x_at: tl.tensor,
+    weight_at: tl.tensor,
+    inverse_rms_at: tl.tensor,
+    dx_at: tl.tensor,
+    partial_at: tl.tensor,
+    rows: tl.tensor,
+    TRAINS: tl.constexpr,
+    TILES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, BLOCK)[None, :]
+    weight = tl.load(weight_at + column, mask=column < WIDTH, other=0.0).to(tl.float32)
+    dweight = tl.zeros((ROWS, BLOCK), tl.float32)
+    for tile in range(TILES):
+        row = (program * TILES + tile) * ROWS + tl.arange(0, ROWS)[:, None]
+        inside = (row < rows) & (column < WIDTH)
+        inverse_rms = tl.load(inverse_rms_at + row, mask=row < rows, other=0.0)
+        normed = tl.load(x_at + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32) * inverse_rms
+        dy = tl.load(dy_at + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
+        along = tl.sum(dy * weight * normed, axis=1)[:, None] / WIDTH
+        tl.store(dx_at + row * WIDTH + column, (dy * weight - normed * along) * inverse_rms, mask=inside)
+        dweight += dy * normed
+    if TRAINS:
+        tl.store(partial_at + program * WIDTH + column, tl.sum(dweight, axis=0)[None, :], mask=column < WIDTH)
+
+
+def _tiling(width: int) -> dict[str, int]:
+    block = 1 << (width - 1).bit_length()
+    return {"WIDTH": width, "BLOCK": block, "ROWS": max(1, _TILE_ELEMENTS // block), "num_warps": 8}
+
+
+def forward(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    rows, tiling = x.numel() // x.shape[-1], _tiling(x.shape[-1])
+    y, inverse_rms = torch.empty_like(x), x.new_empty(rows, dtype=torch.float32)
+    forward_kernel[(triton.cdiv(rows, tiling["ROWS"]),)](x, weight, y, inverse_rms, rows, EPS=eps, **tiling)
+    return y, inverse_rms
+
+
+def backward(dy: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor, trains: bool) -> tuple[Tensor, Tensor | None]:
+    rows, tiling = inverse_rms.numel(), _tiling(x.shape[-1])
+    tiles = _TILES_PER_PARTIAL_SUM if trains else 1
+    programs = triton.cdiv(rows, tiling["ROWS"] * tiles)
+    dx = torch.empty_like(x)
+    # Partial sums instead of atomics keep the weight's gradient the same from run to run.
+    partial = inverse_rms.new_empty((programs, x.shape[-1])) if trains else inverse_rms
+    backward_kernel[(programs,)](dy, x, weight, inverse_rms, dx, partial, rows, TRAINS=trains, TILES=tiles, **tiling)
+    return dx, partial.sum(0).to(weight.dtype) if trains else None

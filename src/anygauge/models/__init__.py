@@ -1,0 +1,1 @@
+"""One decoder, its families, LoRA, and the weights that fill them."""

@@ -1,0 +1,61 @@
+"""A job's model before it has weights: everything that can be known, and checked, without loading them."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from anygauge.job.documents import read_json_object
+from anygauge.job.errors import InputError
+from anygauge.job.schema import LoraSection, ModelSection
+from anygauge.models.adapter import ADAPTER_CONFIG, Adapter
+from anygauge.models.config import read_config
+from anygauge.models.decoder import Decoder
+from anygauge.models.families import Family
+from anygauge.models.lora import apply_lora, unties_head
+from anygauge.models.source import Source
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    source: Source
+    config: dict[str, Any]  # config.json with the job's overrides
+    published_config: dict[str, Any]
+    family: Family
+    pretrained: bool
+    tokenizer_source: Source
+    lora: LoraSection | None
+    adapter: Adapter | None
+
+    @classmethod
+    def find(cls, model: ModelSection, lora: LoraSection | None) -> Self:
+        source = Source.find(model.source, "model.source", model.revision)
+        if not source.has("config.json"):
+            adapter_hint = f"It is an adapter: set lora.adapter={model.source}, and model.source to its base model."
+            hint = adapter_hint if source.has(ADAPTER_CONFIG) else "Give a model in the Hugging Face layout."
+            raise InputError(f"model.source: {model.source} has no config.json. {hint}")
+        published = read_json_object(source.folder / "config.json")
+        config, family = read_config(published, model.overrides, model.source)
+        adapter = None
+        if lora is not None and lora.adapter is not None:
+            adapter = Adapter.find(lora.adapter)
+            lora = adapter.settings(lora)
+        tokenizer = source
+        if model.tokenizer is not None:
+            tokenizer = Source.find(model.tokenizer, "model.tokenizer")
+        elif adapter is not None and (adapter.source.has("tokenizer.json") or adapter.source.has("tokenizer.model")):
+            tokenizer = adapter.source
+        return cls(source, config, published, family, model.init == "pretrained", tokenizer, lora, adapter)
+
+    def generation_config(self) -> dict[str, Any]:
+        for source in (self.adapter.source if self.adapter else self.source, self.source):
+            if source.has("generation_config.json"):
+                return read_json_object(source.folder / "generation_config.json")
+        return {key: self.config[key] for key in ("bos_token_id", "eos_token_id") if key in self.config}
+
+    def build(self) -> Decoder:
+        """The decoder on the meta device, with only the trained parameters requiring gradients."""
+        shape = self.family.architecture()
+        if self.lora is None:
+            return Decoder(shape)
+        model = Decoder(replace(shape, tied=shape.tied and not unties_head(self.lora)))
+        apply_lora(model, self.lora)
+        return model

@@ -1,0 +1,86 @@
+"""RoPE frequencies, with the scalings that stretch a model's context."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
+
+
+class RopeScaling(BaseModel):
+    """`rope_scaling` of config.json."""
+
+    model_config = ConfigDict(frozen=True)
+
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    factor: PositiveFloat = 1.0
+    original_max_position_embeddings: PositiveInt | None = None
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    beta_fast: float = 32
+    beta_slow: float = 1
+    truncate: bool = True
+    partial_rotary_factor: Literal[1] = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _older_spelling(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {"rope_type": values.get("type", "default")} | {k: v for k, v in values.items() if v is not None}
+
+    @model_validator(mode="after")
+    def _says_what_it_is(self) -> Self:
+        if self.rope_type == "default" and self.factor != 1:
+            raise ValueError("a factor needs a rope_type")
+        return self
+
+
+@dataclass(frozen=True)
+class Rotary:
+    head_size: int
+    theta: float
+    scaling: RopeScaling
+    max_positions: int
+
+    def frequencies(self) -> Tensor:
+        """Radians per position for each pair of a head. In fp32 on the CPU, as the published models were run."""
+        scaling = self.scaling
+        pairs = torch.arange(0, self.head_size, 2, dtype=torch.float32, device="cpu")
+        plain = 1.0 / self.theta ** (pairs / self.head_size)
+        context = scaling.original_max_position_embeddings or self.max_positions
+        # Each scaling slows the pairs by `factor`; they differ in which fast pairs they spare.
+        if scaling.rope_type == "llama3":
+            turns = context * plain / (2 * math.pi)
+            spared = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
+        elif scaling.rope_type == "yarn":
+            first, last = self._pair_with(scaling.beta_fast, context), self._pair_with(scaling.beta_slow, context)
+            if scaling.truncate:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, self.head_size - 1)
+            spared = 1 - (pairs / 2 - first) / ((last - first) or 0.001)
+        else:
+            spared = torch.zeros_like(plain)
+        return torch.lerp(plain / scaling.factor, plain, spared.clamp(0, 1))
+
+    @property
+    def amplitude(self) -> float:
+        """YaRN lengthens queries and keys, to keep attention as sharp over a longer context."""
+        scaling = self.scaling
+        if scaling.rope_type != "yarn":
+            return 1.0
+        if scaling.attention_factor is not None:
+            return scaling.attention_factor
+        growth = 0.1 * math.log(max(scaling.factor, 1))
+        if scaling.mscale and scaling.mscale_all_dim:
+            return (1 + growth * scaling.mscale) / (1 + growth * scaling.mscale_all_dim)
+        return 1 + growth
+
+    def _pair_with(self, turns: float, context: int) -> float:
+        """The index of the pair that turns this often within the context."""
+        return self.head_size / 2 * math.log(context / (2 * math.pi * turns), self.theta)

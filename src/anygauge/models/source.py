@@ -1,0 +1,78 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub. Code files are never fetched."""
+
+import sys
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from anygauge.job.errors import InputError, first_line
+
+RUN_RECORD = "run.json"
+RUN_MODEL = "model"
+
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "model.safetensors.index.json",
+    "pytorch_model.bin.index.json",
+]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # the hub id, or the folder's absolute path
+    folder: Path
+    commit: str | None = None
+
+    @classmethod
+    def find(cls, name: str, key: str, revision: str | None = None) -> Self:
+        """Fetches the small files only. `key` is the setting that an error should name."""
+        path = Path(name).expanduser()
+        if (path / RUN_RECORD).is_file():
+            path /= RUN_MODEL
+            if not path.is_dir():
+                raise InputError(f"{key}: the run in {name} has no model yet. Run its train command again.")
+        if path.is_dir():
+            return cls(str(path.resolve()), path.resolve())
+        if path.exists():
+            raise InputError(f"{key}: {name} is a file. Give the folder that holds it.")
+        if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+            raise InputError(f"{key}: there is no folder {name}. Check the path.")
+        folder = _download(name, key, revision, _SMALL_FILES)
+        return cls(name, folder, folder.name)
+
+    def has(self, file: str) -> bool:
+        return (self.folder / file).is_file()
+
+    def fetch(self, files: list[str], key: str) -> None:
+        """Downloads those of the files that the hub has and the cache lacks."""
+        if self.commit is not None and not all(map(self.has, files)):
+            _download(self.name, key, self.commit, files, progress=sys.stderr.isatty())
+
+
+def _download(name: str, key: str, revision: str | None, files: list[str], progress: bool = False) -> Path:
+    from huggingface_hub import errors, snapshot_download, utils
+
+    try:
+        with nullcontext() if progress else utils.disable_progress_bars():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+    except errors.GatedRepoError:
+        problem = f"{name} is gated. Accept its licence on huggingface.co, then run `hf auth login`"
+    except errors.RevisionNotFoundError:
+        problem = f"{name} has no revision {revision}. Check model.revision"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        problem = f"{name} is neither a folder nor a model on the hub. Check the name; log in for a private model"
+    except Exception as error:  # the hub's HTTP library, and with it the error types, differs between its versions
+        problem = (
+            f"{name} is not a folder, and could not be downloaded ({first_line(error)}).\n"
+            "Check the name and the network, or give a local folder"
+        )
+    raise InputError(f"{key}: {problem}.")

@@ -1,0 +1,107 @@
+"""Hugging Face weight files, read one tensor at a time. Nothing in them is executed."""
+
+import hashlib
+import pickle
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from anygauge.job.documents import read_json_object
+from anygauge.job.errors import InputError, first_line
+from anygauge.models.source import Source
+from anygauge.parallel.placement import Piece, Shape
+
+MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
+
+# Mapped pages count as the process's memory until the file is closed.
+_BYTES_BEFORE_REOPENING = 64 * 2**20
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
+
+
+class WeightFiles:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.paths = paths
+        self.shapes: dict[str, Shape] = {}
+        self._homes: dict[str, Path] = {}
+        self._open: tuple[Path, Any] | None = None
+        self._bytes_read = 0
+        for path in paths:
+            with _readable(path):
+                shapes = _shapes(_map(path))
+            self.shapes |= shapes
+            self._homes |= dict.fromkeys(shapes, path)
+
+    @classmethod
+    def find(cls, source: Source, candidates: Sequence[str], key: str) -> Self:
+        """The first of the candidate files that exists, whole or as shards with an index."""
+        for candidate in candidates:
+            index = source.folder / f"{candidate}.index.json"
+            files = [candidate]
+            if index.is_file() and not source.has(candidate):
+                files = sorted({Path(shard).name for shard in read_json_object(index).get("weight_map", {}).values()})
+            source.fetch(files, key)
+            missing = [file for file in files if not source.has(file)]
+            if not missing:
+                return cls([source.folder / file for file in files])
+            if index.is_file() and len(missing) < len(files):
+                raise InputError(f"{key}: {source.name} lacks {missing[0]}, which its index lists. Copy it again.")
+        hint = " To start from random weights, set model.init=random." if candidates == MODEL_FILES else ""
+        raise InputError(f"{key}: {source.name} has no weights ({' or '.join(candidates)}).{hint}")
+
+    def read(self, name: str, piece: Piece) -> Tensor:
+        """A box of the tensor stored as `name`. The result may be mapped from the file: copy it and let it go."""
+        path = self._homes[name]
+        with _readable(path):
+            if self._open is None or self._open[0] != path or self._bytes_read > _BYTES_BEFORE_REOPENING:
+                self._open = None
+                self._open, self._bytes_read = (path, _map(path)), 0
+            file = self._open[1]
+            tensor = (file[name] if isinstance(file, dict) else file.get_tensor(name))[piece.box]
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise InputError(f"{path} stores {name} as {tensor.dtype}. Use the unquantised model.")
+        self._bytes_read += tensor.nbytes
+        return tensor
+
+    def close(self) -> None:
+        self._open = None
+
+    def fingerprint(self) -> str:
+        """Tells one set of weights from another by samples, since reading every byte would double the load time."""
+        digest = hashlib.sha256()
+        for path in self.paths:
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                    file.seek(offset)
+                    digest.update(file.read(_SAMPLE_BYTES))
+        return digest.hexdigest()
+
+
+def _map(path: Path) -> Any:
+    if path.suffix == ".safetensors":
+        return safe_open(path, "pt")
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+
+
+def _shapes(file: Any) -> dict[str, Shape]:
+    if isinstance(file, dict):
+        return {name: tuple(tensor.shape) for name, tensor in file.items() if isinstance(tensor, Tensor)}
+    names = file.keys()
+    return {name: tuple(file.get_slice(name).get_shape()) for name in names}
+
+
+@contextmanager
+def _readable(path: Path) -> Iterator[None]:
+    remedy = "Download it again; a clone needs `git lfs pull`."
+    try:
+        yield
+    except pickle.UnpicklingError:
+        raise InputError(f"{path} holds something other than plain tensors, so it is not loaded. {remedy}") from None
+    except (SafetensorError, RuntimeError, EOFError, OSError) as error:
+        raise InputError(f"{path} is damaged or incomplete ({first_line(error)}). {remedy}") from None

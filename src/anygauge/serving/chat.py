@@ -1,0 +1,91 @@
+"""Talking to a model: one token at a time, over a KV cache that carries from turn to turn."""
+
+import os
+from collections.abc import Iterator
+from os.path import commonprefix
+
+import torch
+
+from anygauge.data.formats import Conversation, Message, RowError
+from anygauge.devices.device import choose_compute
+from anygauge.job.errors import InputError
+from anygauge.job.schema import LaunchSection
+from anygauge.models.attention import KvCache
+from anygauge.serving.saved_model import SavedModel
+from anygauge.training.model_folder import stop_ids
+
+
+class Chat:
+    """A conversation with a run's result, an adapter or a model. One with no chat template continues the text.
+
+    Temperature 0 takes the likeliest token each time.
+    """
+
+    def __init__(
+        self, run: str | os.PathLike[str], *, system: str | None = None, max_tokens: int = 512, temperature: float = 0.0
+    ) -> None:
+        if max_tokens < 1 or not temperature >= 0:
+            raise InputError("The token limit must be at least 1, and the temperature 0 or more.")
+        saved = SavedModel.find(os.fspath(run))
+        self._template = saved.template()
+        self._tokenizer = self._template.tokenizer
+        if system and self._tokenizer.chat_template is None:
+            raise InputError(f"{run} has no chat template, so it can't take a system message. Leave that out.")
+        self._stop_ids = stop_ids(saved.blueprint, self._template)
+        self._model = saved.load(choose_compute(LaunchSection(), "auto"))
+        self._max_tokens, self._temperature = max_tokens, temperature
+        self._conversation: Conversation = [Message("system", system)] if system else []
+        self._cache = KvCache()
+        self._cached_ids: list[int] = []
+
+    def ask(self, text: str) -> str:
+        """The whole answer."""
+        return "".join(self.stream(text))
+
+    def stream(self, text: str) -> Iterator[str]:
+        """The answer as it is written."""
+        conversation = [*self._conversation, Message("user", text)]
+        prompt = self._prompt(conversation)
+        # A continued text keeps the space before its first word, which is lost when that word is decoded alone.
+        ids = prompt[-1:] if self._tokenizer.chat_template is None else []
+        lead = shown = len(self._tokenizer.decode(ids))
+        for token in self._generate(prompt):
+            ids.append(token)
+            whole = self._tokenizer.decode(ids).rstrip("\ufffd")  # the rest of that character is still to come
+            if len(whole) > shown:
+                yield whole[shown:]
+                shown = len(whole)
+        answer = self._tokenizer.decode(ids)
+        if answer[shown:]:
+            yield answer[shown:]
+        self._conversation = [*conversation, Message("assistant", answer[lead:])]
+
+    def _prompt(self, conversation: Conversation) -> list[int]:
+        if self._tokenizer.chat_template is None:
+            ids = self._tokenizer.opening + self._tokenizer.encode(conversation[-1].content)
+            ids = ids or [self._tokenizer.eos_id]
+        else:
+            try:
+                ids = self._template.prompt(conversation)
+            except RowError as error:
+                raise InputError(f"Can't build the prompt: {error}.") from None
+        if len(ids) >= (limit := self._model.shape.max_positions):
+            raise InputError(f"The conversation has {len(ids):,} tokens and the model takes {limit:,}. Start anew.")
+        return ids
+
+    @torch.no_grad()
+    def _generate(self, prompt: list[int]) -> Iterator[int]:
+        model = self._model
+        known = min(len(commonprefix([self._cached_ids, prompt])), len(prompt) - 1)
+        self._cache.length, self._cached_ids, new = known, prompt[:known], prompt[known:]
+        for _ in range(min(self._max_tokens, model.shape.max_positions - len(prompt))):
+            logits = model.next_logits(torch.tensor(new, device=model.device), self._cache)
+            self._cached_ids += new
+            if self._temperature:
+                token = int(torch.multinomial(((logits - logits.max()) / self._temperature).softmax(0), 1))
+            else:
+                token = int(logits.argmax())
+            if token in self._stop_ids:
+                return
+            yield token
+            new = [token]

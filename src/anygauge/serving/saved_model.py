@@ -1,0 +1,70 @@
+"""Opens what a user points `chat`, `eval` or `export` at: a run, an adapter or a model."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from anygauge.data.named_templates import choose_template
+from anygauge.data.template import Template
+from anygauge.data.tokenizer import load_tokenizer
+from anygauge.devices.device import Compute
+from anygauge.job.documents import read_json_object
+from anygauge.job.errors import InputError
+from anygauge.job.schema import LoraSection, ModelSection
+from anygauge.models.adapter import ADAPTER_CONFIG, BASE_RECORD, BASE_RECORD_FORMAT
+from anygauge.models.blueprint import Blueprint
+from anygauge.models.decoder import Decoder
+from anygauge.models.source import Source
+from anygauge.models.weights import BASE_WEIGHTS, StartingWeights
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    source: Source
+    blueprint: Blueprint
+    model: Decoder  # on the meta device until `load`
+    weights: StartingWeights
+
+    @classmethod
+    def find(cls, name: str) -> Self:
+        source = Source.find(name, "RUN")
+        if not source.has(ADAPTER_CONFIG):
+            if not source.has("config.json"):
+                raise InputError(f"{name} is not a run, a model or an adapter. Give the `output` of a run.")
+            blueprint = Blueprint.find(ModelSection(source=source.name, revision=source.commit), None)
+            model = blueprint.build()
+            return cls(source, blueprint, model, StartingWeights(blueprint, model, 0))
+
+        config = read_json_object(source.folder / ADAPTER_CONFIG)
+        base = read_json_object(source.folder / BASE_RECORD) if source.has(BASE_RECORD) else {}
+        if base.get("format", BASE_RECORD_FORMAT) > BASE_RECORD_FORMAT:
+            raise InputError(f"{name} was written by a newer anygauge. Upgrade to open it.")
+        remedy = f"Set base_model_name_or_path in {source.folder / ADAPTER_CONFIG} to the model it was trained on."
+        if not config.get("base_model_name_or_path"):
+            raise InputError(f"The adapter {name} names no base model. {remedy}")
+        section = ModelSection(
+            source=config["base_model_name_or_path"],
+            revision=config.get("revision"),
+            **{key: base[key] for key in ("init", "overrides") if key in base},
+        )
+        try:
+            Source.find(section.source, "The adapter's base model", section.revision)
+        except InputError as error:
+            raise InputError(f"{error}\n{remedy}") from None
+        blueprint = Blueprint.find(section, LoraSection(adapter=source.name))
+        model = blueprint.build()
+        weights = StartingWeights(blueprint, model, base.get("seed", 0))
+        if base and weights.fingerprints()[BASE_WEIGHTS] != base.get("weights"):
+            raise InputError(
+                f"The weights of {section.source} are not those that {name} was trained on.\n"
+                f"{remedy} To use these regardless, delete {BASE_RECORD} beside it."
+            )
+        return cls(source, blueprint, model, weights)
+
+    def template(self, name: str = "auto") -> Template:
+        return choose_template(name, load_tokenizer(self.blueprint.tokenizer_source))
+
+    def load(self, compute: Compute) -> Decoder:
+        self.model.requires_grad_(False).eval()
+        self.model.allocate(compute.device, compute.dtype)
+        self.weights.load()
+        return self.model

@@ -1,0 +1,78 @@
+"""Decides whether a job may go on from what a run folder holds."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from anygauge.checkpoint.run_folder import Record, RunFolder
+from anygauge.checkpoint.store import Checkpoint
+from anygauge.job.errors import InputError
+from anygauge.job.schema import SECTIONS, Job
+from anygauge.models.decoder import Decoder
+from anygauge.models.weights import misfit
+from anygauge.parallel.placement import trained_shapes
+from anygauge.training.reporter import Reporter
+
+_NO_EFFECT_ON_WEIGHTS = ("checkpoint.", "parallel.", "launch.", "train.log_every", "train.eval_every")
+# These are compared by what they lead to: the fingerprints of the files, and the number of steps.
+_COMPARED_BY_RESULT = (
+    "model.source",
+    "model.revision",
+    "model.tokenizer",
+    "lora.adapter",
+    "data.train",
+    "data.val",
+    "train.steps",
+    "train.epochs",
+)
+_WAYS_OUT = "choose another output, or add --overwrite to start again"
+
+
+def with_recorded_revision(job: Job, earlier: Record) -> Job:
+    """A run keeps to its commit of the model when the hub's branch moves on."""
+    if job.model.revision is not None or job.model.source != earlier.job.model.source:
+        return job
+    return job.model_copy(update={"model": job.model.model_copy(update={"revision": earlier.job.model.revision})})
+
+
+def changes(earlier: Record, now: Record) -> list[str]:
+    """What would make this a different run. A longer run and another layout would not."""
+    before, after = dict(_settings(earlier.job)), dict(_settings(now.job))
+    found = [f"{key} was {before[key]}, now {after[key]}" for key in after if before.get(key, after[key]) != after[key]]
+    found += [f"{name} changed" for name, old in earlier.fingerprints.items() if now.fingerprints.get(name, old) != old]
+    if now.steps < earlier.steps:
+        found.append(f"the run had {earlier.steps} steps, now {now.steps}")
+    return found
+
+
+def refuse_changes(run: RunFolder, found: list[str]) -> InputError:
+    listed = "".join(f"\n  {change}" for change in found)
+    return InputError(
+        f"{run.path} holds a run of a different job:{listed}\nAdd --accept-changes to go on regardless, {_WAYS_OUT}."
+    )
+
+
+def checkpoint_to_resume(run: RunFolder, model: Decoder, steps: int, reporter: Reporter) -> Checkpoint | None:
+    checkpoint = run.checkpoints.latest(reporter.warn)
+    if checkpoint is None:
+        if run.checkpoints.steps() or run.model.exists():
+            raise InputError(f"{run.path} has no whole checkpoint to go on from. Restore one, {_WAYS_OUT}.")
+        return None
+    if problem := misfit(checkpoint.shapes, trained_shapes(model)):
+        raise InputError(f"{checkpoint.folder} does not fit this job: {problem}. Undo the change, {_WAYS_OUT}.")
+    if checkpoint.progress.step > steps:
+        raise InputError(
+            f"{run.path} is already at step {checkpoint.progress.step}, past this job's {steps}. "
+            f"Ask for more steps, {_WAYS_OUT}."
+        )
+    return checkpoint
+
+
+def _settings(job: Job) -> Iterator[tuple[str, Any]]:
+    yield "the method", "LoRA" if job.lora else "full fine-tuning"
+    for section in SECTIONS:
+        for name, value in getattr(job, section) or ():
+            key = f"{section}.{name}"
+            picks_the_best = key == "train.eval_batches" and job.train.keep_best
+            free = key.startswith(_NO_EFFECT_ON_WEIGHTS) or (key == "train.eval_batches" and not picks_the_best)
+            if not free and key not in _COMPARED_BY_RESULT:
+                yield key, sorted(value) if isinstance(value, list) else value
