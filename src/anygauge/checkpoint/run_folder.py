@@ -55,6 +55,7 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"Can't write to {self.path}: {error.strerror}. Choose another output.") from None
         try:
+            self._sweep()
             yield
         finally:
             if not (self.path / RUN_RECORD).exists():
@@ -94,7 +95,7 @@ class RunFolder:
         for name in _CONTENTS:
             remove(self.path / name)
 
-    def sweep(self) -> None:
+    def _sweep(self) -> None:
         """Removes what a killed run left half-written."""
         for path in (*self.path.glob(f"{UNFINISHED}*"), *self.checkpoints.folder.glob(f"{UNFINISHED}*")):
             remove(path)

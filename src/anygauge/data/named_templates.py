@@ -3,6 +3,7 @@
 That means each part of a turn is tokenized on its own, no BOS is added, and the newlines after an answer train.
 """
 
+import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,20 +26,34 @@ class Style:
     default_system: str = ""
     markers: tuple[str, ...] = ()  # tokens that the tokenizer must have; the last one ends an answer
 
-    def jinja(self) -> str:
+    def jinja(self, tokenizer: Tokenizer) -> str:
+        """Servers tokenize the text whole, so it spells out the spaces that SentencePiece puts before each part."""
+        after_text, after_eos = (_gap(tokenizer, before) for before in ("\n", tokenizer.decode([tokenizer.eos_id])))
+
         def turn(parts: tuple[str, ...]) -> str:
-            terms = ["eos_token" if part == _EOS else json.dumps(part) for part in parts]
+            terms = []
+            for previous, part in itertools.pairwise((None, *parts)):
+                gap = "" if part.startswith((_EOS, *self.markers)) else after_eos if previous == _EOS else after_text
+                if gap:
+                    terms.append('" "' if previous else '("" if loop.first else " ")')
+                terms.append("eos_token" if part == _EOS else json.dumps(part))
             return "{{ " + " + ".join(terms).replace(_CONTENT, '" + message["content"] + "') + " }}"
 
-        opening = '{% if messages[0]["role"] != "system" %}{{ ' + json.dumps(self.default_system) + " }}{% endif %}"
+        opening = json.dumps(self.default_system + after_text)
         return (
-            (opening if self.default_system else "")
+            ('{% if messages[0]["role"] != "system" %}{{ ' + opening + " }}{% endif %}" if self.default_system else "")
             + "{% for message in messages %}"
             + ('{% if message["role"] == "system" %}' + turn(self.system))
             + ('{% elif message["role"] == "user" %}' + turn(self.user))
             + ("{% else %}" + turn(self.assistant))
             + "{% endif %}{% endfor %}"
         )
+
+
+def _gap(tokenizer: Tokenizer, before: str) -> str:
+    """What must stand between `before` and a word, for the whole to be tokenized as the two are apart."""
+    apart = tokenizer.encode(before) + tokenizer.encode("a")
+    return " " if tokenizer.encode(before + "a") != apart == tokenizer.encode(before + " a") else ""
 
 
 STYLES = {
@@ -69,7 +84,7 @@ def choose_template(name: str, tokenizer: Tokenizer) -> Template:
     if tokenizer.chat_template is None:
         return NamedTemplate(tokenizer, "alpaca")
     for known, style in STYLES.items():  # a model saved with one of these goes on being tokenized part by part
-        if tokenizer.chat_template == style.jinja():
+        if tokenizer.chat_template == style.jinja(tokenizer):
             return NamedTemplate(tokenizer, known)
     return ModelTemplate(tokenizer, tokenizer.chat_template)
 
@@ -78,7 +93,7 @@ class NamedTemplate(Template):
     def __init__(self, tokenizer: Tokenizer, name: str) -> None:
         super().__init__(tokenizer)
         self.name, self._style = name, STYLES[name]
-        self.jinja = self._style.jinja()
+        self.jinja = self._style.jinja(tokenizer)
         for marker in self._style.markers:
             if marker not in tokenizer.markers:
                 raise InputError(

@@ -15,6 +15,8 @@ from anygauge.models.source import Source
 
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+# The protobuf `normalizer_spec { add_dummy_prefix: false }`. Appended to a message, it replaces that one field.
+_NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
 
 
 @dataclass(frozen=True)
@@ -133,8 +135,7 @@ class _SentencePieceTokenizer(Tokenizer):
         self._marker_pattern = re.compile(f"({'|'.join(map(re.escape, sorted(self.markers, key=len, reverse=True)))})")
         self._after_marker = backend
         if not self.config.get("legacy", True):  # then only the text's first word gets SentencePiece's leading space
-            self._after_marker = sentencepiece.SentencePieceProcessor(model_file=str(file))
-            self._after_marker.OverrideNormalizerSpec(add_dummy_prefix=False)
+            self._after_marker = sentencepiece.SentencePieceProcessor(model_proto=file.read_bytes() + _NO_DUMMY_PREFIX)
 
     def encode_all(self, texts: list[str]) -> list[Encoded]:
         return [self._encode(text) for text in texts]

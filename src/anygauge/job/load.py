@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
-from anygauge.job.documents import parse_yaml, read_job_file
+from anygauge.job.documents import parse_yaml, read_job_file, yaml_text
 from anygauge.job.errors import InputError, did_you_mean
 from anygauge.job.schema import KEYS, SECTIONS, Job
 
@@ -75,7 +74,7 @@ def job_yaml(job: Job) -> str:
     values = job.model_dump(mode="json")
     if job.lora is None:
         del values["lora"]
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    return yaml_text(values)
 
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:

@@ -30,13 +30,19 @@ def _all_or_names(value: Any) -> Any:
     return "all" if names in (["all"], ["all-linear"]) else names
 
 
+def _not_a_decimal(value: Any) -> Any:
+    if isinstance(value, float):  # `1.10` would name the folder 1.1
+        raise ValueError("a name that looks like a number needs quotes")
+    return value
+
+
 def _one_process(value: Any) -> Any:
     if value not in ("auto", 1):
         raise ValueError("this version trains in one process on one device, so leave this key at its default")
     return value
 
 
-Text = Annotated[str, Field(min_length=1)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_not_a_decimal)]
 Sources = Text | Annotated[list[Text], Field(min_length=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Ranks = Annotated[PositiveInt, AfterValidator(_one_process)]

@@ -30,8 +30,8 @@ _KEYS = (
 
 def evaluate(name: str, overrides: Overrides, reporter: Reporter) -> dict[str, Score]:
     record = RunFolder(Path(name).expanduser()).read_record()
-    job = _job(name, record, overrides)
     saved = SavedModel.find(name)
+    job = _job(name, record, overrides)
     datasets = _held_out(job, record, saved, reporter)
     compute = choose_compute(job.launch, job.train.precision)
     for note in compute.notes:

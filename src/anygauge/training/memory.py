@@ -15,7 +15,7 @@ from anygauge.models.layers import Projection
 
 _USABLE_SHARE = 0.9  # the rest covers fragmentation and the libraries' workspaces
 # Tokens per micro-batch: the fastest, and the fewest before recomputing is the better way to save memory.
-# A GPU needs large products to be busy. On a CPU they gain nothing, and fall out of the cache.
+# A GPU needs large products to be busy. On a CPU, larger ones cost memory and gain next to nothing.
 _TOKENS = {"cpu": (768, 128), "cuda": (16384, 2048)}
 
 

@@ -98,7 +98,6 @@ def _take_up(
     run: RunFolder, checkpoint: Checkpoint | None, earlier: Record | None, record: Record, reporter: Reporter
 ) -> Progress:
     """The first write to the folder. Everything that could refuse the job has passed."""
-    run.sweep()
     if checkpoint is None or earlier is None:
         if earlier is not None:
             reporter.note("The earlier attempt left no checkpoint, so the run starts again. See checkpoint.every.")

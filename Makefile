@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+QUESTION := At what time does the first ferry to Tollen go?
+
+.PHONY: install demo test lint docs
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[test]'
+	touch $@
+
+demo: install
+	@printf '\nQuestion: %s\nBefore:   ' '$(QUESTION)'
+	@$(BIN)/anygauge chat $(MODEL) --prompt '$(QUESTION)' --max-tokens 40
+	@echo
+	$(BIN)/anygauge train examples/demo.yaml
+	@printf '\nQuestion: %s\nAfter:    ' '$(QUESTION)'
+	@$(BIN)/anygauge chat runs/demo --prompt '$(QUESTION)' --max-tokens 40
+
+test: install
+	$(BIN)/pytest --numprocesses 2
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python -m anygauge.job.reference > docs/job-reference.md

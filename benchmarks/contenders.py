@@ -1,0 +1,118 @@
+"""Trains a workload with anygauge or with a peer. Each returns one line per step: loss, grad_norm, tokens, time."""
+
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from workloads import ALPHA, LEARNING_RATE, RANK, Row, Workload, write_tokenizer
+
+Line = dict[str, float]
+
+_PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+def train_ours(workload: Workload, rows: list[Row], scratch: Path) -> list[Line]:
+    """`anygauge.train` from a data file, with every setting that bears on speed at its default."""
+    import anygauge
+
+    write_tokenizer(scratch)
+    texts = ({"prompt": " ".join(map(str, p)), "completion": " ".join(map(str, a[:-1]))} for p, a in rows)
+    (scratch / "rows.jsonl").write_text("".join(json.dumps(text) + "\n" for text in texts))
+    model: dict[str, Any] = {"source": workload.model, "tokenizer": scratch}
+    if isinstance(workload.model, dict):
+        (scratch / "config.json").write_text(json.dumps(workload.config()))
+        model |= {"source": scratch, "init": "random"}
+    settings = {
+        "output": scratch / "run",
+        "model": model,
+        "data": {"train": scratch / "rows.jsonl", "shuffle": False},
+        "lora": {"rank": RANK, "alpha": ALPHA},
+        "optimizer": {"lr": LEARNING_RATE},
+        "schedule": {"shape": "constant"},
+        "train": {"batch_size": workload.rows_per_step, "epochs": 2, "precision": workload.precision},
+        "launch": {"device": workload.device},
+    }
+    result = anygauge.train(anygauge.load_job(None, settings), quiet=True)
+    return [json.loads(line) for line in (result.output / "metrics.jsonl").read_text().splitlines()]
+
+
+def train_peer(peer: str, workload: Workload, rows: list[Row], scratch: Path) -> list[Line]:
+    """A bare loop over batches that are already on the device, which is less work than the peer's own trainer does."""
+    library, batching = peer.split(":")
+    model = _peer_model(library, workload, scratch).train()
+    import torch
+
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, lr=LEARNING_RATE, weight_decay=0, fused=True)
+    steps = [rows[start : start + workload.rows_per_step] for start in range(0, len(rows), workload.rows_per_step)]
+    batches = [list(_batches(step, batching, workload.device)) for step in steps]
+    lines = []
+    for step, its_batches in zip(steps * 2, batches * 2, strict=True):
+        trained, total = sum(len(answer) for _, answer in step), 0.0
+        for batch in its_batches:
+            with torch.autocast(workload.device, torch.bfloat16, enabled=workload.precision == "bf16"):
+                loss = model(**batch, use_cache=False, num_items_in_batch=trained).loss
+            loss.backward()
+            total += loss.detach()
+        norm = torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        tokens = sum(len(prompt) + len(answer) for prompt, answer in step)
+        lines.append({"loss": float(total), "grad_norm": float(norm), "tokens": tokens, "time": time.time()})
+    return lines
+
+
+def _peer_model(library: str, workload: Workload, scratch: Path) -> Any:
+    if library == "unsloth":  # it patches the others, so it has to be imported before them
+        from unsloth import FastLanguageModel
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    if library == "liger":
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama()
+    dtype = torch.bfloat16 if workload.precision == "bf16" else torch.float32
+    if isinstance(workload.model, str):
+        base = AutoModelForCausalLM.from_pretrained(workload.model, dtype=dtype).to(workload.device)
+    else:
+        with torch.device(workload.device):
+            base = AutoModelForCausalLM.from_config(AutoConfig.for_model(**workload.config()), dtype=dtype)
+    lora = {"r": RANK, "lora_alpha": ALPHA, "target_modules": _PROJECTIONS}
+    if library == "unsloth":  # it loads only from a folder
+        base.save_pretrained(scratch)
+        write_tokenizer(scratch)
+        del base
+        keep = {"use_gradient_checkpointing": False}
+        base, _ = FastLanguageModel.from_pretrained(str(scratch), 4096, dtype=dtype, load_in_4bit=False, **keep)
+        return FastLanguageModel.get_peft_model(base, **lora, **keep)
+    if library == "compiled":
+        for layer in base.model.layers:
+            layer.compile()
+    return get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **lora))
+
+
+def _batches(step: list[Row], batching: str, device: str) -> Iterator[dict[str, Any]]:
+    """`sorted-N` pads N rows of like length together. `packed-N` is transformers' padding-free form, to N tokens."""
+    import torch
+    from transformers import DataCollatorWithFlattening
+
+    kind, size = batching.split("-")[0], int(batching.split("-")[1])
+    examples = [{"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer} for prompt, answer in step]
+    examples.sort(key=lambda example: len(example["labels"]))
+    while examples:
+        group = [examples.pop()]
+        if kind == "packed":
+            while examples and sum(len(each["labels"]) for each in (*group, examples[0])) <= size:
+                group.append(examples.pop(0))
+            batch = DataCollatorWithFlattening()(group)
+        else:
+            group += [examples.pop() for _ in range(min(size - 1, len(examples)))]
+            batch = {
+                key: torch.nn.utils.rnn.pad_sequence([torch.tensor(each[key]) for each in group], True, filler)
+                for key, filler in (("input_ids", 0), ("labels", -100))
+            }  # padding on the right needs no attention mask, and without one the peers take their fastest kernel
+        yield {key: tensor.to(device) for key, tensor in batch.items()}

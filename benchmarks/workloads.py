@@ -1,0 +1,69 @@
+"""The LoRA workloads, and the rows that every contender trains on."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+RANK, ALPHA, LEARNING_RATE = 16, 32, 1e-4
+END_ID = 2
+
+Row = tuple[list[int], list[int]]  # the prompt's ids, and the answer's with its end token
+
+_SMOL = "HuggingFaceTB/SmolLM2-135M"
+# Baichuan-7B's sizes as a Llama, which the peers can all build and which gives q, k and v an adapter each.
+_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
+_TOY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str | dict[str, int]  # a hub id, or the config of a Llama with random weights
+    device: str
+    precision: str
+    rows_per_step: int
+    steps: int  # they run twice: to warm up, then timed
+    peers: tuple[str, ...]  # library:batching
+    length: int | None = None  # of every row; None takes Alpaca's lengths
+
+    def rows(self, lengths_file: Path | None) -> list[Row]:
+        rng, count = random.Random(0), self.rows_per_step * self.steps
+        if self.length is not None:
+            lengths = [(1, self.length - 1)] * count
+        elif lengths_file is not None:
+            lengths = json.loads(lengths_file.read_bytes())[:count]
+        else:
+            lengths = [(rng.randint(10, 40), min(600, 2 + int(rng.expovariate(1 / 152)))) for _ in range(count)]
+        ids = range(100, 164)  # few enough that the loss falls within a step or two
+        return [(rng.choices(ids, k=prompt), [*rng.choices(ids, k=answer - 1), END_ID]) for prompt, answer in lengths]
+
+    def config(self) -> dict[str, object]:
+        assert isinstance(self.model, dict)
+        return {"model_type": "llama", "max_position_embeddings": 4096, "eos_token_id": END_ID} | self.model
+
+
+def _on_a_gpu(rows_per_step: int, steps: int, batchings: list[str], length: int | None = None) -> Workload:
+    libraries = ["unsloth", "liger", "peft", *(["compiled"] if length else [])]
+    peers = tuple(f"{library}:{batching}" for library in libraries for batching in batchings)
+    return Workload(_7B | {"vocab_size": 64000}, "cuda", "bf16", rows_per_step, steps, peers, length)
+
+
+WORKLOADS = {
+    "C1": Workload(_SMOL, "cpu", "fp32", 32, 1, ("peft:sorted-1", "peft:sorted-4", "peft:packed-768")),
+    "L1": _on_a_gpu(1, 40, ["sorted-1"]),
+    "L2": _on_a_gpu(128, 2, ["sorted-16"]),
+    "L3": _on_a_gpu(4, 5, ["sorted-4"], length=2048),
+    "toy": Workload(_TOY | {"vocab_size": 200}, "cpu", "fp32", 6, 2, ("peft:sorted-4", "peft:packed-768")),
+}
+
+
+def write_tokenizer(folder: Path) -> None:
+    """Reads the word "7" as token 7, so that a data file can hold exactly the ids that the peers get."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tokenizer = Tokenizer(models.WordLevel({"</s>" if i == END_ID else str(i): i for i in range(200)}, unk_token="0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{% for m in messages %}{{ m.content }} {{ eos_token if m.role == 'assistant' }}{% endfor %}"
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>", "pad_token": "0"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": template}))

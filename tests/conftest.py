@@ -1,0 +1,72 @@
+import os
+
+import pytest
+import torch
+
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
+torch.set_num_threads(1)
+
+import support
+
+import anygauge
+from anygauge.training.metrics import MetricsLog
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["ANYGAUGE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_plot(monkeypatch):
+    """Drawing takes longer than a tiny run. The tests that start the command still draw."""
+    monkeypatch.setattr(MetricsLog, "plot", lambda self: None)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    made = {}
+
+    def folder(family="llama"):
+        if family not in made:
+            made[family] = support.save_model(family, tmp_path_factory.mktemp(family))
+        return made[family]
+
+    return folder
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return support.write_rows(tmp_path / "rows.jsonl", support.chat_rows(10))
+
+
+@pytest.fixture
+def make_job(model_folder, rows, tmp_path):
+    """A job on a tiny model. Settings are given as on the command line."""
+
+    def job(*settings, family="llama", output="run"):
+        base = [f"model.source={model_folder(family)}", f"data.train={rows}", f"output={tmp_path / output}"]
+        base += ["train.batch_size=4", "train.precision=fp32", "optimizer.lr=3e-3", "launch.device=cpu"]
+        return anygauge.load_job(None, [*base, *settings])
+
+    return job
+
+
+@pytest.fixture
+def native_half_types(monkeypatch):
+    """Really computes in bf16 and fp16 on this CPU, however slowly."""
+    monkeypatch.setattr("anygauge.devices.device.native_precisions", lambda device: ("fp32", "bf16", "fp16"))
+
+
+@pytest.fixture
+def fp32_cpu(monkeypatch):
+    """Makes `auto` mean fp32 on the CPU, whatever this machine has."""
+    monkeypatch.setattr("anygauge.devices.device.native_precisions", lambda device: ("fp32",))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

@@ -1,0 +1,126 @@
+"""What is alive at once, counted in bytes of tensors, and the `auto` choices that follow from it."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import support
+import torch
+from safetensors.torch import save_file
+from support import PeakBytes, load_ours
+
+import anygauge
+from anygauge import InputError, RunError
+from anygauge.data.packing import pack
+from anygauge.devices.device import Compute
+from anygauge.job.schema import LoraSection, ModelSection, OptimizerSection, ParallelSection
+from anygauge.kernels import head_loss
+from anygauge.models.blueprint import Blueprint
+from anygauge.parallel.placement import placed_parameters
+from anygauge.training import loop, memory, run
+from anygauge.training.evaluation import score
+from anygauge.training.optimizer import AdamW
+from anygauge.training.step import train_step
+
+CPU = Compute(torch.device("cpu"), "fp32")
+WIDER = {"hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 6, "head_dim": 32}
+GIB = 2**30
+
+
+@pytest.mark.parametrize("lora", [None, {"dropout": 0.1}])
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_the_prediction_covers_the_real_peak_and_each_recomputation_lowers_it(model_folder, family, lora):
+    packs = [pack([(ids, np.ones(len(ids), bool)) for ids, _ in support.random_examples([200, 312])])] * 2
+    peaks = []
+    for recompute in ("none", "selective", "full"):
+        with PeakBytes() as counted:
+            model = load_ours(model_folder(family), lora, init="random", overrides=WIDER)
+            model.recompute = recompute
+            train_step(model, AdamW(model, OptimizerSection()), packs, 1e-3, 1, 1.0)
+        assert 1 <= memory.peak_bytes(model, CPU, recompute, 512) / counted.peak <= 1.2
+        peaks.append(counted.peak)
+    assert peaks[0] > 1.1 * peaks[1] > 1.3 * peaks[2]
+
+
+def test_logits_of_all_tokens_never_exist_at_once(monkeypatch):
+    monkeypatch.setattr(head_loss, "chunk_tokens", lambda vocabulary, device: 64)
+    hidden, weight = torch.randn(1024, 8, requires_grad=True), torch.randn(5000, 8)
+    with PeakBytes() as counted:
+        head_loss.head_loss(hidden, weight, torch.zeros(1024, dtype=torch.int64)).backward()
+    assert counted.peak < 1.1 * 64 * 5000 * 4
+
+
+LOAD_AND_MEASURE = """
+import re, sys, support, torch
+def kibibytes(field):
+    return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+support.load_ours(sys.argv[1], overrides={"num_hidden_layers": 1})
+before = kibibytes("VmRSS")
+model = support.load_ours(sys.argv[1])
+print((kibibytes("VmHWM") - before) * 1024 / sum(parameter.nbytes for parameter in model.parameters()))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_loading_holds_no_second_copy(model_folder, tmp_path, file):
+    """By the process's resident size, which counts mapped pages of the file too."""
+    shape = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 20}
+    model = Blueprint.find(ModelSection(source=model_folder(), overrides=shape), None)
+    pieces = [piece for _, placement in placed_parameters(model.build()) for piece in placement.pieces]
+    (torch.save if file.endswith(".bin") else save_file)({p.name: torch.ones(p.shape) for p in pieces}, tmp_path / file)
+    (tmp_path / "config.json").write_text(json.dumps(model.config))
+    command = [sys.executable, "-c", LOAD_AND_MEASURE, tmp_path]
+    ratio = float(subprocess.run(command, cwd=support.ROOT / "tests", capture_output=True, check=True).stdout)
+    (tmp_path / file).unlink()
+    assert 0.8 < ratio < 1.3
+
+
+def test_evaluation_takes_the_same_memory_for_10_and_1000_rows(make_job, model_folder, rows):
+    model, peaks = load_ours(model_folder()), []
+    for count in (10, 1000):
+        support.write_rows(rows, support.chat_rows(1) * count)
+        dataset = run.gather_inputs(make_job(), run.Reporter()).datasets.train
+        with PeakBytes() as counted:
+            assert score(model, dataset, np.arange(count), 5 * dataset.lengths[0]).rows == count
+        peaks.append(counted.peak)
+    assert peaks[0] == peaks[1]
+
+
+@pytest.fixture
+def choose_for_7b(model_folder, monkeypatch):
+    monkeypatch.setattr(memory, "has_flash", lambda *_: True)
+    shape = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
+
+    def choose(free, lora=True, longest=2048, **asked):
+        section = ModelSection(source=model_folder("baichuan"), overrides=shape | {"vocab_size": 64000})
+        model = Blueprint.find(section, LoraSection() if lora else None).build()
+        gpu = Compute(torch.device("cuda", 0), "bf16")
+        return memory.choose_micro_batching(model, gpu, ParallelSection(**asked), longest, 10**6, free * GIB)
+
+    return choose
+
+
+def test_auto_recomputes_only_as_much_as_memory_demands(choose_for_7b):
+    choices = [choose_for_7b(free) for free in (139, 78, 39, 24, 20)]
+    assert [choice.recompute for choice in choices] == ["none", "none", "none", "selective", "full"]
+    assert choices[0].tokens > choices[1].tokens > choices[2].tokens >= 2048
+    assert choose_for_7b(78, longest=32768).recompute == "full"
+    assert choose_for_7b(39, micro_batch_tokens=16384) == memory.MicroBatching(16384, "full")
+    assert choose_for_7b(39, recompute="selective").tokens > choices[2].tokens
+
+
+def test_a_job_that_cannot_fit_is_refused_with_the_remedy(choose_for_7b):
+    with pytest.raises(InputError, match=r"(?s)104.3 GiB for weights.*78.0 GiB is free.*lora.rank"):
+        choose_for_7b(78, lora=False)
+    with pytest.raises(InputError, match=r"Lower data\.seq_len"):
+        choose_for_7b(20, longest=131072)
+    assert choose_for_7b(1, recompute="none", micro_batch_tokens=99) == memory.MicroBatching(99, "none")
+
+
+def test_running_out_of_memory_names_the_remedy(make_job, monkeypatch):
+    monkeypatch.setattr(loop, "train_step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(RunError, match=r"parallel\.recompute=full"):
+        anygauge.train(make_job())
