@@ -61,9 +61,10 @@ def write_tokenizer(folder: Path) -> None:
     """Reads the word "7" as token 7, so that a data file can hold exactly the ids that the peers get."""
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    tokenizer = Tokenizer(models.WordLevel({"</s>" if i == END_ID else str(i): i for i in range(200)}, unk_token="0"))
+    names = {0: "<pad>", END_ID: "</s>"}
+    tokenizer = Tokenizer(models.WordLevel({names.get(i, str(i)): i for i in range(200)}, unk_token="<pad>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
     template = "{% for m in messages %}{{ m.content }} {{ eos_token if m.role == 'assistant' }}{% endfor %}"
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>", "pad_token": "0"}
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>", "pad_token": "<pad>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": template}))
