@@ -33,5 +33,5 @@ for dtype in (torch.bfloat16, torch.float16):
     gate_up = torch.zeros(5, 2 * 11008, dtype=dtype)
     swiglu.backward(swiglu.forward(gate_up), gate_up)
     rope.turn(torch.zeros(5, 96, 128, dtype=dtype)[:, :32], torch.zeros(5, 64), torch.zeros(5, 64), -1)
-    for factor in (None, 0.5):
-        cross_entropy.cross_entropy(torch.zeros(5, 64000, dtype=dtype), torch.zeros(5, dtype=torch.int64), factor)
+    logits, targets = torch.zeros(5, 64000, dtype=dtype), torch.zeros(5, dtype=torch.int64)
+    cross_entropy.write_gradient(logits, targets, cross_entropy.statistics(logits, targets)[0], 0.5)

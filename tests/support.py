@@ -15,11 +15,15 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from anygauge.data.packing import pack
-from anygauge.job.schema import LoraSection, ModelSection
+from anygauge.data import packing
+from anygauge.data.examples import as_segment
+from anygauge.job.schema import LoraSection, ModelSection, OptimizerSection
 from anygauge.models.blueprint import Blueprint
 from anygauge.models.weights import StartingWeights
 from anygauge.parallel.placement import trained_parameters
+from anygauge.training.engine import Engine
+from anygauge.training.optimizer import AdamW
+from anygauge.training.step import Batch, train_step
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -175,7 +179,7 @@ def load_ours(folder, lora=None, device="cpu", dtype=torch.float32, seed=0, **se
     model = blueprint.build()
     weights = StartingWeights(blueprint, model, seed)
     model.allocate(torch.device(device), dtype)
-    weights.load()
+    weights.load(model)
     return model
 
 
@@ -193,6 +197,22 @@ def random_examples(lengths, seed=0):
     examples = [(rng.integers(0, 24, size, dtype=np.uint32), np.arange(size) >= max(1, size // 3)) for size in lengths]
     examples[0][0][0] = SHAPE["pad_token_id"]
     return examples
+
+
+def pack(examples):
+    return packing.pack([as_segment(example) for example in examples])
+
+
+def accumulate_gradients(model, packs, loss_scale=1.0):
+    trained = sum(len(each.targets) for each in packs)
+    return Engine({0: model}).accumulate_gradients(packs, loss_scale / trained) / trained
+
+
+def stepper(model, packs):
+    """A function that takes update number `update`."""
+    engine, optimizer = Engine({0: model}), AdamW(model, OptimizerSection())
+    batch = Batch(packs, sum(len(each.targets) for each in packs))
+    return lambda update=1: train_step(engine, optimizer, batch, 1e-3, update, 1.0)
 
 
 @torch.no_grad()
@@ -267,7 +287,7 @@ def saved_tensors(folder):
 
 
 def assert_same_run(one, other):
-    for key in ("loss", "grad_norm", "lr", "tokens", "eval_loss", "loss_scale"):
+    for key in ("loss", "grad_norm", "lr", "tokens", "eval_loss", "test_loss", "loss_scale"):
         assert series(one, key) == series(other, key), key
     torch.testing.assert_close(saved_tensors(Path(one) / "model"), saved_tensors(Path(other) / "model"), rtol=0, atol=0)
 

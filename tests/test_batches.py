@@ -8,12 +8,13 @@ import shutil
 import numpy as np
 import pytest
 import support
+from support import pack
 
 import anygauge
 from anygauge import InputError
 from anygauge.data import token_cache
-from anygauge.data.order import Order, permute, share
-from anygauge.data.packing import deal, pack
+from anygauge.data.order import EpochOrder, permute, share
+from anygauge.data.packing import deal
 from anygauge.training.inputs import gather_inputs
 from anygauge.training.reporter import Reporter
 
@@ -91,16 +92,24 @@ def test_the_split_takes_its_rows_out_of_training(make_job, rows, tmp_path):
     assert share(0.07, 100) == 7
 
 
+def test_a_held_out_file_in_the_training_folder_is_not_trained_on(make_job, rows, tmp_path, capsys):
+    val = support.write_rows(tmp_path / "val.jsonl", support.chat_rows(3, seed=1))
+    assert anygauge.prepare(make_job(f"data.train={tmp_path}", f"data.val={val}")).rows == 10
+    assert "both trained" not in capsys.readouterr().out
+    anygauge.prepare(make_job(f"data.val={rows}"))
+    assert "rows.jsonl is both trained and evaluated on" in capsys.readouterr().out
+
+
 def test_each_epoch_holds_each_example_once():
     rng = random.Random(0)
     for _ in range(60):
-        order = Order(rng.randint(1, 300), rng.randint(1, 40), rng.randrange(2**40), shuffle=True)
+        order = EpochOrder(rng.randint(1, 300), rng.randint(1, 40), rng.randrange(2**40), shuffle=True)
         steps = [order.at(step) for step in range(1, 2 * order.steps_per_epoch + 1)]
         first, second = np.concatenate(steps).reshape(2, -1).tolist()
         assert sorted(first) == sorted(second) == list(range(order.examples))
         assert all(len(step) == order.batch_size for step in steps[: order.steps_per_epoch - 1])
         assert first != second or order.examples < 8
-    assert Order(5, 2, 0, shuffle=False).at(5).tolist() == [2, 3]
+    assert EpochOrder(5, 2, 0, shuffle=False).at(5).tolist() == [2, 3]
 
 
 def test_the_shuffle_is_even_and_needs_no_memory():
@@ -108,17 +117,17 @@ def test_the_shuffle_is_even_and_needs_no_memory():
     for key in range(2000):
         counts[np.arange(10), permute(np.arange(10), 10, str(key))] += 1
     assert ((counts - 200) ** 2 / 200).sum() < 135  # chi-squared, 81 degrees of freedom, p = 0.0002
-    assert len(set(Order(10**15, 4, 0, shuffle=True).at(10**12).tolist())) == 4
+    assert len(set(EpochOrder(10**15, 4, 0, shuffle=True).at(10**12).tolist())) == 4
 
 
 def test_dealing_keeps_every_example_and_the_budget():
     rng = random.Random(0)
     for _ in range(300):
         lengths, budget = [rng.randint(2, 90) for _ in range(rng.randint(1, 50))], rng.randint(20, 400)
-        groups = deal(lengths, budget)
+        groups = deal(lengths, budget, multiple := rng.randint(1, 6))
         assert sorted(index for group in groups for index in group) == list(range(len(lengths)))
-        assert all(len(group) == 1 or 0 < sum(lengths[index] for index in group) <= budget for group in groups)
-        assert len(groups) <= 2 * math.ceil(sum(lengths) / budget)
+        assert all(len(group) == 1 or sum(lengths[index] for index in group) <= budget for group in groups)
+        assert len(groups) % multiple == 0 and len(groups) < 2.2 * math.ceil(sum(lengths) / budget) + multiple
 
 
 def test_a_pack_predicts_each_trained_token_from_the_one_before_it_in_its_own_example():

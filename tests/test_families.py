@@ -7,16 +7,24 @@ import pytest
 import support
 import torch
 from safetensors.torch import save_file
-from support import FAMILIES, assert_near, load_ours, our_gradients, our_logits, random_examples, reference_logits
+from support import (
+    FAMILIES,
+    accumulate_gradients,
+    assert_near,
+    load_ours,
+    our_gradients,
+    our_logits,
+    pack,
+    random_examples,
+    reference_logits,
+)
 
 from anygauge import InputError
-from anygauge.data.packing import pack
 from anygauge.job.schema import ModelSection
 from anygauge.models.attention import KvCache
 from anygauge.models.blueprint import Blueprint
 from anygauge.models.random_weights import fill_random
 from anygauge.parallel.placement import Init, Piece
-from anygauge.training.step import accumulate_gradients
 
 EXAMPLES = random_examples([9, 41, 2, 17])
 

@@ -98,7 +98,9 @@ def test_any_name_survives_the_command_line_and_job_yaml(tmp_path):
         ("lora.rank", "key=value"),
         ("lora.targets=[q_proj", "lora.targets, line 1: not valid YAML"),
         ("train.keep_best=true", "needs held-out data"),
-        ("parallel.tensor=2", "one process"),
+        ("parallel.expert=2", "no mixture-of-experts"),
+        ("data.weights=1,2", "2 numbers, but data.train has 1"),
+        ("train.ramp_start=2", "needs both"),
         ("schedule.min_lr=1", "above optimizer.lr"),
     ],
 )
@@ -120,6 +122,7 @@ def alias_bomb():
         (CLEAN + "train:\n\tseed: 1\n", "line 10: not valid YAML"),
         (CLEAN.replace("8", "yes"), "lora.rank can't be True"),
         (CLEAN + "output: 1.10\n", "needs quotes"),
+        (CLEAN.replace("  rank", "  # rank"), "`lora:` is empty"),
         (CLEAN + "version: 2\n", "version can't be 2"),
         (CLEAN + "output: !!python/object/apply:os.getcwd []\n", "not valid YAML"),
         ((CLEAN + "# café").encode("cp1252"), "Save it as UTF-8"),

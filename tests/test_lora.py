@@ -6,12 +6,19 @@ import pytest
 import support
 import torch
 from peft import LoraConfig, get_peft_model
-from support import assert_near, load_ours, load_reference, our_logits, random_examples, reference_logits
+from support import (
+    accumulate_gradients,
+    assert_near,
+    load_ours,
+    load_reference,
+    our_logits,
+    pack,
+    random_examples,
+    reference_logits,
+)
 
 import anygauge
 from anygauge import InputError
-from anygauge.data.packing import pack
-from anygauge.training.step import accumulate_gradients
 
 EXAMPLES = random_examples([9, 30, 17])
 
@@ -94,6 +101,12 @@ def test_continuing_starts_from_the_adapter_with_its_settings_and_template(make_
     assert configs[0] == configs[1]
     repeat = anygauge.train(anygauge.load_job(second.output / "job.yaml", {"output": tmp_path / "repeat"}))
     support.assert_same_run(repeat.output, second.output)
+
+
+def test_continuing_an_adapter_over_other_weights_gets_a_warning(make_job, capsys):
+    adapter = anygauge.train(make_job("lora.rank=2", "train.steps=1", output="first")).output
+    anygauge.train(make_job(f"lora.adapter={adapter}", "train.steps=1", "model.init=random"))
+    assert "trained over other weights" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

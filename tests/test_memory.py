@@ -9,20 +9,20 @@ import pytest
 import support
 import torch
 from safetensors.torch import save_file
-from support import PeakBytes, load_ours
+from support import PeakBytes, load_ours, pack
 
 import anygauge
 from anygauge import InputError, RunError
-from anygauge.data.packing import pack
 from anygauge.devices.device import Compute
-from anygauge.job.schema import LoraSection, ModelSection, OptimizerSection, ParallelSection
+from anygauge.job.schema import LoraSection, ModelSection, ParallelSection
 from anygauge.kernels import head_loss
 from anygauge.models.blueprint import Blueprint
 from anygauge.parallel.placement import placed_parameters
-from anygauge.training import loop, memory, run
+from anygauge.training import loop, memory
+from anygauge.training.engine import Engine
 from anygauge.training.evaluation import score
-from anygauge.training.optimizer import AdamW
-from anygauge.training.step import train_step
+from anygauge.training.inputs import gather_inputs
+from anygauge.training.reporter import Reporter
 
 CPU = Compute(torch.device("cpu"), "fp32")
 WIDER = {"hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 6, "head_dim": 32}
@@ -38,8 +38,8 @@ def test_the_prediction_covers_the_real_peak_and_each_recomputation_lowers_it(mo
         with PeakBytes() as counted:
             model = load_ours(model_folder(family), lora, init="random", overrides=WIDER)
             model.recompute = recompute
-            train_step(model, AdamW(model, OptimizerSection()), packs, 1e-3, 1, 1.0)
-        assert 1 <= memory.peak_bytes(model, CPU, recompute, 512) / counted.peak <= 1.2
+            support.stepper(model, packs)()
+        assert 1 <= memory.RankMemory([model], CPU, ParallelSection()).peak(recompute, False, 512) / counted.peak <= 1.2
         peaks.append(counted.peak)
     assert peaks[0] > 1.1 * peaks[1] > 1.3 * peaks[2]
 
@@ -82,9 +82,9 @@ def test_evaluation_takes_the_same_memory_for_10_and_1000_rows(make_job, model_f
     model, peaks = load_ours(model_folder()), []
     for count in (10, 1000):
         support.write_rows(rows, support.chat_rows(1) * count)
-        dataset = run.gather_inputs(make_job(), run.Reporter()).datasets.train
+        dataset = gather_inputs(make_job(), Reporter()).datasets.train
         with PeakBytes() as counted:
-            assert score(model, dataset, np.arange(count), 5 * dataset.lengths[0]).rows == count
+            assert score(Engine({0: model}), dataset, range(count), 2 * dataset.longest).rows == count
         peaks.append(counted.peak)
     assert peaks[0] == peaks[1]
 
@@ -98,7 +98,8 @@ def choose_for_7b(model_folder, monkeypatch):
         section = ModelSection(source=model_folder("baichuan"), overrides=shape | {"vocab_size": 64000})
         model = Blueprint.find(section, LoraSection() if lora else None).build()
         gpu = Compute(torch.device("cuda", 0), "bf16")
-        return memory.choose_micro_batching(model, gpu, ParallelSection(**asked), longest, 10**6, free * GIB)
+        asked = ParallelSection(**asked)
+        return memory.choose_micro_batching([memory.RankMemory([model], gpu, asked)], asked, longest, 10**6, free * GIB)
 
     return choose
 
@@ -113,7 +114,7 @@ def test_auto_recomputes_only_as_much_as_memory_demands(choose_for_7b):
 
 
 def test_a_job_that_cannot_fit_is_refused_with_the_remedy(choose_for_7b):
-    with pytest.raises(InputError, match=r"(?s)104.3 GiB for weights.*78.0 GiB is free.*lora.rank"):
+    with pytest.raises(InputError, match=r"(?s)104.3 GiB for weights.*78.0 GiB free.*lora.rank"):
         choose_for_7b(78, lora=False)
     with pytest.raises(InputError, match=r"Lower data\.seq_len"):
         choose_for_7b(20, longest=131072)

@@ -11,8 +11,8 @@ from anygauge.data.formats import read_row
 from anygauge.devices.device import Compute
 from anygauge.serving.saved_model import SavedModel
 from anygauge.training.inputs import gather_inputs
+from anygauge.training.markers import blank_markers
 from anygauge.training.reporter import Reporter
-from anygauge.training.summary import _blank_markers
 
 pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("fp32_cpu")]
 
@@ -63,6 +63,4 @@ def test_the_base_models_unlearned_chat_markers_are_found(source, blank):
         None, {"model.source": source, "data.train": EXAMPLES, "data.template": "chatml", "lora": {}}
     )
     inputs = gather_inputs(job, Reporter())
-    inputs.model.allocate(torch.device("cpu"), torch.float32)
-    support.StartingWeights(inputs.blueprint, inputs.model, 0).load()
-    assert _blank_markers(inputs) == blank
+    assert blank_markers(inputs, support.StartingWeights(inputs.blueprint, inputs.model, 0)) == blank

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import threading
 
 import pytest
 import support
@@ -12,13 +13,13 @@ from support import assert_same_run, series, snapshot
 
 import anygauge
 from anygauge import InputError, RunError
-from anygauge.checkpoint import shards
+from anygauge.checkpoint import shards, store
 from anygauge.checkpoint.run_folder import RunFolder
-from anygauge.checkpoint.store import Checkpoint, Checkpoints, Progress
+from anygauge.checkpoint.store import Checkpoint, Checkpoints, Progress, write_part
 from anygauge.job import places
 from anygauge.job.errors import Interrupted
 from anygauge.parallel.placement import Piece
-from anygauge.training import loop, run
+from anygauge.training import evaluation, loading, loop
 
 LONG = ["train.epochs=3", "schedule.warmup_steps=2", "data.val_size=1", "train.eval_every=2"]
 
@@ -65,7 +66,7 @@ def test_a_stopped_run_resumes_to_the_same_bits(make_job, monkeypatch, native_ha
 
 def test_a_stop_during_an_evaluation_leaves_it_to_the_resume(make_job, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Interrupted, match="after step 2 "):
-        during_call(patch, loop, "score", 2, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        during_call(patch, evaluation, "micro_batches", 2, lambda: os.kill(os.getpid(), signal.SIGTERM))
         anygauge.train(make_job(*LONG))
     assert_same_run(anygauge.train(make_job(*LONG)).output, anygauge.train(make_job(*LONG, output="whole")).output)
 
@@ -81,6 +82,7 @@ def test_a_kill_after_any_file_write_loses_nothing(make_job, monkeypatch, tmp_pa
 
     with monkeypatch.context() as patch:
         patch.setattr(places, "flush_to_disk", copy_as_it_stands)
+        patch.setattr(store, "flush_to_disk", copy_as_it_stands)
         whole = anygauge.train(make_job(*settings, output="whole")).output
     assert len(copies) > 15
     for copy in copies:
@@ -129,6 +131,30 @@ def test_a_full_disk_keeps_the_earlier_checkpoint(make_job, monkeypatch, tmp_pat
     with pytest.raises(RunError, match=r"Can't save step 2.*No space left"):
         anygauge.train(make_job("checkpoint.every=1", "checkpoint.keep=1"))
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-000001"]
+
+
+def test_training_goes_on_while_a_checkpoint_of_the_right_step_is_written(make_job, monkeypatch):
+    settings, third_step = ["train.steps=4", "schedule.shape=constant", "checkpoint.every=2"], threading.Event()
+    real, waits = shards.write_tensors, []
+    with monkeypatch.context() as patch:
+        patch.setattr(shards, "write_tensors", lambda *given: (waits.append(third_step.wait(60)), real(*given)))
+        during_call(patch, loop, "train_step", 3, third_step.set)
+        output = anygauge.train(make_job(*settings)).output
+    short = anygauge.train(make_job(*settings, "train.steps=2", output="short")).output
+    written, expected = (dict(Checkpoint(run / "checkpoints/step-000002").weights()) for run in (output, short))
+    assert all(waits)
+    torch.testing.assert_close(written, expected, rtol=0, atol=0)
+
+
+def test_a_template_that_prints_the_date_keeps_the_runs(make_job, model_folder, monkeypatch, tmp_path):
+    base = shutil.copytree(model_folder(), tmp_path / "base")
+    support.save_tokenizer(base, "{{ strftime_now('%d %b %Y') }}" + support.CHAT_TEMPLATE)
+    stop_at(monkeypatch, make_job(*LONG, f"model.source={base}", "data.date=2001-02-03"), 2)
+    result = anygauge.train(make_job(*LONG, f"model.source={base}"))
+    assert anygauge.evaluate(result.output, ["launch.device=cpu"])["held-out split"].loss == pytest.approx(
+        result.eval_loss
+    )
+    assert anygauge.load_job(result.output / "job.yaml").data.date.year == 2001
 
 
 def test_a_finished_job_changes_nothing_and_a_longer_one_goes_on(make_job):
@@ -205,7 +231,7 @@ def test_the_layout_is_free_to_change(make_job, monkeypatch):
 
 def test_a_resume_keeps_the_stored_auto_choices(make_job, monkeypatch):
     stop_at(monkeypatch, make_job(*LONG), 4)
-    monkeypatch.setattr(run, "free_memory", lambda device: 0)
+    monkeypatch.setattr(loading, "free_memory", lambda device: 0)
     assert anygauge.train(make_job(*LONG)).steps == 9
 
 
@@ -251,7 +277,10 @@ def test_a_checkpoint_is_read_in_other_pieces_than_it_was_written_in(tmp_path, m
     monkeypatch.setattr(shards, "SHARD_BYTES", 100)
     whole = torch.randn(6, 8)
     columns = [Piece("w", (6, 8), (0, start), (6, size)) for start, size in ((0, 3), (3, 5))]
-    Checkpoints(tmp_path).save(Progress(step=1), {"weights": [(piece, whole[piece.box]) for piece in columns]})
+    folder = Checkpoints(tmp_path)
+    folder.publish(
+        Progress(step=1), [write_part(folder.draft(1), {"weights": [(p, whole[p.box]) for p in columns]}, "")]
+    )
     checkpoint, wanted, out = (
         Checkpoint(tmp_path / "step-000001"),
         Piece("w", (6, 8), (2, 1), (3, 6)),

@@ -7,8 +7,9 @@ import pytest
 
 from anygauge import InputError
 from anygauge.data import files
-from anygauge.data.files import find_files, read_rows
+from anygauge.data.files import read_rows
 from anygauge.data.formats import RowError, read_row
+from anygauge.data.sources import find_sources
 
 ROWS = [{"instruction": "Café?\u2028", "output": 'a\n"b" ]'}, {"instruction": "x", "output": "咖啡"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -130,6 +131,7 @@ def test_prompt_completion_and_text_rows():
         ({"messages": messages([("tool", "x")])}, r"'messages\[0\].role' is 'tool'"),
         ({"messages": [{"role": "user"}]}, r"'messages\[0\].content' should be text"),
         ({"messages": messages(CHAT), "tools": [{"name": "f"}]}, "'tools', which this version can't train on"),
+        ({"messages": [{"role": "assistant", "content": "a", "thinking": "t"}]}, "'thinking', which this version"),
         ("just a string", "should be an object"),
     ],
 )
@@ -139,12 +141,17 @@ def test_a_bad_row_names_the_field_and_the_remedy(row, message):
 
 
 def test_files_folders_and_globs(tmp_path):
+    def found(sources, key="data.train"):
+        return [file for source in find_sources(sources, key) for file in source.files]
+
     for name in ("b.jsonl", "a[1].json", "notes.md", "._b.jsonl"):
         (tmp_path / name).touch()
     both = [tmp_path / "a[1].json", tmp_path / "b.jsonl"]
-    assert find_files(str(tmp_path), "data.train") == find_files(str(tmp_path / "*.json*"), "data.train") == both
-    assert find_files([str(path) for path in reversed(both)], "data.train") == both[::-1]
+    assert found(str(tmp_path)) == found(str(tmp_path / "[ab]*.json*")) == both
+    assert found([str(path) for path in reversed(both)]) == both[::-1]
     with pytest.raises(InputError, match=r"data.val: no file matches .*b.json. Did you mean b.jsonl"):
-        find_files(str(tmp_path / "b.json"), "data.val")
-    with pytest.raises(InputError, match=r"not a \.json or \.jsonl"):
-        find_files(str(tmp_path / "notes.md"), "data.train")
+        found(str(tmp_path / "b.json"), "data.val")
+    with pytest.raises(InputError, match=r"not a \.json, \.jsonl"):
+        found(str(tmp_path / "notes.md"))
+    with pytest.raises(InputError, match="no file matches"):
+        found("~nobody-at-all/rows.jsonl")

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from pathlib import Path
 
 import pytest
 import support
@@ -16,6 +17,8 @@ from anygauge.checkpoint import shards
 from anygauge.devices.device import Compute
 from anygauge.serving.saved_model import SavedModel
 from anygauge.training import run
+from anygauge.training.inputs import gather_inputs
+from anygauge.training.reporter import Reporter
 
 pytestmark = pytest.mark.usefixtures("fp32_cpu")
 
@@ -28,10 +31,10 @@ def trained_logits(monkeypatch):
     """Trains, and takes logits from the model that is still in memory, so that no saved file has a part in them."""
 
     def train(job):
-        seen, real = [], run.gather_inputs
-        monkeypatch.setattr(run, "gather_inputs", lambda *arguments: seen.append(real(*arguments)) or seen[-1])
+        seen, real = [], run.load
+        monkeypatch.setattr(run, "load", lambda *arguments: seen.append(real(*arguments)) or seen[-1])
         result = anygauge.train(job)
-        return result, our_logits(seen[0].model.eval(), EXAMPLES)
+        return result, our_logits(seen[0][0].stages[0].eval(), EXAMPLES)
 
     return train
 
@@ -99,6 +102,14 @@ def test_an_adapter_whose_base_has_changed_or_gone_is_refused(make_job, model_fo
         anygauge.chat(output, "red")
 
 
+def test_an_export_into_the_current_directory_leaves_it_in_place(make_job, tmp_path, monkeypatch):
+    output = anygauge.train(make_job("train.steps=1")).output
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
+    anygauge.export(output, ".")
+    assert {file.name for file in Path().iterdir()} == {file.name for file in (output / "model").iterdir()}
+
+
 def test_a_narrow_merge_measures_and_reports_what_it_rounded_away(make_job, model_folder, tmp_path, capsys):
     output = anygauge.train(make_job("lora.rank=4", "optimizer.lr=1e-4")).output
     exact, narrow = (anygauge.export(output, tmp_path / dtype, dtype=dtype) for dtype in ("fp32", "bf16"))
@@ -153,7 +164,7 @@ def test_sampling_varies_the_answer(model_folder):
 
 def test_a_base_model_trained_on_plain_text_continues_a_prompt(make_job, rows):
     support.write_rows(rows, [{"text": "red river under stone"}, {"text": "blue cloud north"}])
-    output = anygauge.train(make_job(*MEMORISE, family="baichuan")).output
+    output = anygauge.train(make_job(*MEMORISE, "data.mode=rows", family="baichuan")).output
     assert anygauge.chat(output, "red river") == " under stone"
 
 
@@ -162,7 +173,7 @@ def test_eval_scores_each_set_as_transformers_does(make_job, model_folder, rows,
     job = make_job("lora.dropout=0.3", f"data.val=[{rows}, {other}]")
     result = anygauge.train(job)
     scores, model = anygauge.evaluate(result.output), load_reference(model_folder(), result.model)
-    datasets = run.gather_inputs(job, run.Reporter()).datasets.held_out
+    datasets = gather_inputs(job, Reporter()).datasets.held_out
     examples = [[dataset[index] for index in range(len(dataset))] for dataset in datasets]
     assert list(scores) == ["rows.jsonl", "other.jsonl"]
     for score, own in zip(scores.values(), examples, strict=True):

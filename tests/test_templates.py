@@ -85,6 +85,37 @@ def test_reasoning_trains_where_the_template_keeps_it(tmp_path):
     assert trained_texts(template, example) == ["b<|im_end|>", "<think>a</think>b<|im_end|>"]
 
 
+SYSTEM_ONLY_WHEN_ASKED = MOVING_SYSTEM.replace("loop.revindex <= 2", "loop.last")
+OPENS_THE_REASONING = (
+    "{% for m in messages %}<|im_start|>{{ m.content.split('</think>')[-1] }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|><think>\n{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("jinja", "answer", "trained"),
+    [
+        (SYSTEM_ONLY_WHEN_ASKED, "stone", " stone <|im_end|>"),
+        (OPENS_THE_REASONING, "<think>\nred</think>stone", "red</think>stone<|im_end|>"),
+    ],
+)
+def test_what_a_template_drops_from_a_finished_conversation_trains_as_it_is_served(tmp_path, jinja, answer, trained):
+    template = template_in(support.save_tokenizer(tmp_path, jinja))
+    chat = [*SYSTEM, *CHAT[:3], Message("assistant", answer)]
+    example, prompt = encode(template, chat), template.prompt(chat[:-1])
+    first, last = trained_texts(template, example)
+    assert example.ids[: len(prompt)] == prompt and last == trained and first.strip().startswith("咖 blue")
+    assert not template.lay_out(chat, "answers").omits_text
+
+
+def test_text_that_a_template_leaves_out_is_noticed(tmp_path):
+    template, answer = (
+        template_in(support.save_tokenizer(tmp_path, THINKING)),
+        Message("assistant", "<think>a</think>b"),
+    )
+    assert template.lay_out([CHAT[0], answer, *CHAT[2:]], "answers").omits_text
+
+
 def test_any_answer_trains_whole_and_ends_in_a_trained_end_token(tmp_path):
     template, rng = template_in(support.save_tokenizer(tmp_path)), random.Random(0)
     assert template.tokenizer.named["pad_token"] == template.end_token

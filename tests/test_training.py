@@ -9,13 +9,12 @@ import pytest
 import support
 import torch
 import transformers
-from support import assert_near, load_ours, metrics, our_gradients, series
+from support import accumulate_gradients, assert_near, load_ours, metrics, our_gradients, pack, series
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import anygauge
 from anygauge import RunError
 from anygauge.checkpoint.store import Checkpoint, Progress
-from anygauge.data.packing import pack
 from anygauge.devices import device as devices
 from anygauge.job.schema import LaunchSection, OptimizerSection, ScheduleSection
 from anygauge.training import loop, step
@@ -77,7 +76,7 @@ def test_rows_with_1_and_30_trained_tokens_give_one_gradient_however_they_are_sp
     support.reference_loss(reference, examples).backward()
     for groups in ([[0, 1, 2]], [[0], [1], [2]], [[2, 1], [0]]):
         model = load_ours(model_folder())
-        step.accumulate_gradients(model, [pack([examples[index] for index in group]) for group in groups])
+        accumulate_gradients(model, [pack([examples[index] for index in group]) for group in groups])
         assert_near(our_gradients(model), support.reference_gradients(reference))
 
 
@@ -86,8 +85,9 @@ def test_100_small_steps_in_bf16_move_a_weight_of_1_as_in_fp32(model_folder):
     optimizer, expected = AdamW(model, OptimizerSection()), torch.ones(32, requires_grad=True)
     plain = torch.optim.AdamW([expected], lr=1e-6, weight_decay=0)
     for update in range(1, 101):
-        model.norm.weight.grad, expected.grad = torch.full((32,), 0.01), torch.full((32,), 0.01)
-        optimizer.step(torch.tensor(1.0), 1e-6, update, 1.0)
+        expected.grad = torch.full((32,), 0.01)
+        gradients = [torch.full_like(parameter, 0.01) for parameter, _ in optimizer.trained]
+        optimizer.step(gradients, torch.tensor([1.0, 0.5]), 1e-6, update, 1.0)
         plain.step()
     assert_near(1 - model.norm.weight, 1 - expected, 1e-3)
     assert 0.9e-4 < 1 - model.norm.weight[0] < 1.1e-4
@@ -119,15 +119,15 @@ def test_schedules_equal_those_of_transformers(settings, theirs):
 
 def poison(monkeypatch, calls):
     """Makes these steps' gradients NaN."""
-    real, count = step.accumulate_gradients, iter(range(1, 1000))
+    real, count = step.finished_gradients, iter(range(1, 1000))
 
-    def accumulate(model, packs, loss_scale):
-        loss = real(model, packs, loss_scale)
+    def finished(*arguments):
+        gradients = real(*arguments)
         if next(count) in calls:
-            model.norm.weight.grad[0] = math.nan
-        return loss
+            gradients[-1].view(-1)[0] = math.nan
+        return gradients
 
-    monkeypatch.setattr(step, "accumulate_gradients", accumulate)
+    monkeypatch.setattr(step, "finished_gradients", finished)
 
 
 def test_a_nan_step_is_skipped_and_logged(make_job, monkeypatch):
@@ -181,6 +181,11 @@ def test_a_loss_scale_that_bottoms_out_names_the_remedy(make_job, monkeypatch, t
     assert [scale for _, scale in series(tmp_path / "run", "loss_scale")][15:] == [2, 1, 1, 1, 1, 1]
 
 
+def test_auto_scales_the_loss_on_a_device_whose_best_type_is_fp16(make_job, monkeypatch):
+    monkeypatch.setattr(devices, "native_precisions", lambda device: ("fp16", "fp32"))
+    assert series(anygauge.train(make_job("train.precision=auto")).output, "loss_scale")[0] == (1, 65536)
+
+
 def test_the_loss_scale_rises_again_after_a_quiet_stretch():
     progress = Progress(loss_scale=8.0)
     for _ in range(2000):
@@ -210,18 +215,18 @@ def test_a_step_reads_nothing_back_from_its_device(model_folder, lora):
     """Reading a meta tensor's value raises, as waiting for a GPU's would stall."""
     model = load_ours(model_folder("qwen3"), lora, device="meta", dtype=torch.bfloat16)
     packs = [pack(support.random_examples([9, 20]))] * 2
-    assert step.train_step(model, AdamW(model, OptimizerSection()), packs, 1e-3, 1, 1.0).shape == (2,)
+    assert support.stepper(model, packs)().shape == (2,)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("lora", [None, {"dropout": 0.1}])
 def test_a_gpu_step_does_not_synchronise(model_folder, lora):
     model = load_ours(model_folder("qwen3"), lora, device="cuda", dtype=torch.bfloat16)
-    optimizer, packs = AdamW(model, OptimizerSection()), [pack(support.random_examples([9, 20]))] * 2
-    first = step.train_step(model, optimizer, packs, 1e-3, 1, 1.0)
+    take_step = support.stepper(model, [pack(support.random_examples([9, 20]))] * 2)
+    first = take_step(1)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        second = step.train_step(model, optimizer, packs, 1e-3, 2, 1.0)
+        second = take_step(2)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert second[0] < first[0]

@@ -1,14 +1,13 @@
 """The commands, as Python functions. Each imports torch only once its arguments have passed the quick checks."""
 
 import os
-from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from anygauge.data.files import find_files
+from anygauge.data.sources import as_list, find_sources, is_local
 from anygauge.job.errors import InputError
 from anygauge.job.load import Overrides, build_job, load_job
+from anygauge.job.places import user_path
 from anygauge.job.schema import Job
 from anygauge.training.reporter import Reporter
 
@@ -24,7 +23,7 @@ _EXAMPLES_SHOWN = 3
 
 @dataclass(frozen=True)
 class Prepared:
-    """`tokens` counts one epoch of the training rows. Cut and dropped rows are counted over held-out files too."""
+    """Windows count as rows. `tokens` is one epoch's. Cut and dropped rows are counted over held-out files too."""
 
     rows: int
     held_out_rows: int
@@ -40,33 +39,42 @@ def train(
 
     A different job's run in that folder is refused, unless `overwrite` replaces it or `accept_changes` resumes it.
     """
-    job = _checked(job)
+    job = checked_job(job)
     if job.output is None:
         raise InputError("output is missing. Name the run's folder, for example output=runs/mine.")
     if overwrite and accept_changes:
         raise InputError("--overwrite starts again and --accept-changes goes on. Give only one.")
-    from anygauge.training import run
+    from anygauge.launch import start
+    from anygauge.training.preflight import Request
 
-    with closing(_reporter(quiet)) as reporter:
-        return run.train(job, Path(job.output).expanduser(), reporter, overwrite, accept_changes)
+    return start.train(Request(job, str(user_path(job.output)), overwrite, accept_changes, quiet))
 
 
-def prepare(job: Job | PathLike, *, quiet: bool = False) -> Prepared:
-    """Tokenize a job's data into the cache, and show what will be trained. Needs no weights."""
-    job = _checked(job)
+def prepare(job: Job | PathLike, *, out: PathLike | None = None, quiet: bool = False) -> Prepared:
+    """Tokenize a job's data into the cache, and show what will be trained. Needs no weights.
+
+    With `out`, also write all of `data.train` as Megatron's `out`.bin and `out`.idx.
+    """
+    job = checked_job(job)
+    from anygauge.data.megatron_files import check_new_prefix, write_megatron_files
     from anygauge.training.inputs import gather_inputs
     from anygauge.training.summary import report_data
 
+    if out is not None:
+        check_new_prefix(user_path(out))
     reporter = _reporter(quiet)
     inputs = gather_inputs(job, reporter)
     report_data(inputs, _EXAMPLES_SHOWN, reporter)
     datasets = inputs.datasets
+    if out is not None:
+        write_megatron_files(datasets.train, user_path(out), inputs.model.shape.vocabulary)
+        reporter.note(f"Wrote {out}.bin and {out}.idx.")
     return Prepared(
         rows=len(datasets.train),
         held_out_rows=sum(map(len, datasets.held_out)),
-        cut_rows=sum(file.tally.cut for file in datasets.files),
-        dropped_rows=sum(file.tally.dropped for file in datasets.files),
-        tokens=int(datasets.train.lengths.sum()),
+        cut_rows=sum(file.tally.cut for file in datasets.token_files),
+        dropped_rows=sum(file.tally.dropped for file in datasets.token_files),
+        tokens=datasets.train.tokens,
     )
 
 
@@ -97,20 +105,20 @@ def export(run: PathLike, out: PathLike, *, format: str = "hf", dtype: str = "fp
         raise InputError(f"Can't export in the format {format!r}. This version writes hf.")
     from anygauge.serving import export
 
-    return export.export(os.fspath(run), Path(out).expanduser(), dtype, _reporter(quiet))
+    return export.export(os.fspath(run), user_path(out), dtype, _reporter(quiet))
 
 
-def _checked(job: Job | PathLike) -> Job:
+def checked_job(job: Job | PathLike) -> Job:
     if isinstance(job, Job):
         build_job(job.model_dump())  # an edit to one section is not checked against the others as it is made
     else:
         job = load_job(job)
-    find_files(job.data.train, "data.train")
-    find_files(job.data.val or [], "data.val")
+    for key in ("train", "val", "test"):
+        find_sources(list(filter(is_local, as_list(getattr(job.data, key)))), f"data.{key}")
     return job
 
 
 def _reporter(quiet: bool) -> Reporter:
-    from anygauge.display.terminal import TerminalReporter
+    from anygauge.display.terminal import new_reporter
 
-    return Reporter() if quiet else TerminalReporter()
+    return new_reporter(quiet)

@@ -19,7 +19,7 @@ NamedTensors = Iterable[tuple[str, Tensor]]
 
 
 def write_model(
-    folder: Path, blueprint: Blueprint, model: Decoder, tensors: NamedTensors, dtype: torch.dtype, eos_id: int
+    folder: Path, blueprint: Blueprint, model: Decoder, tensors: NamedTensors, dtype: torch.dtype, eos_id: int | None
 ) -> None:
     def exported() -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
@@ -33,7 +33,7 @@ def write_model(
     type_name = str(dtype).removeprefix("torch.")  # transformers 4 and 5 read it from different keys
     changed = {"dtype": type_name, "torch_dtype": type_name, "tie_word_embeddings": model.shape.tied}
     config = blueprint.family.exported_config(blueprint.config) | changed
-    if not isinstance(config.get("eos_token_id"), list):
+    if eos_id is not None and not isinstance(config.get("eos_token_id"), list):
         config["eos_token_id"] = eos_id
     write_json(folder / "config.json", config)
 

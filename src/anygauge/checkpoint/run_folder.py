@@ -20,7 +20,7 @@ from anygauge.models.source import RUN_MODEL, RUN_RECORD
 FORMAT = 1
 
 _LOCK = ".lock"
-_CONTENTS = ("checkpoints", RUN_MODEL, "metrics.jsonl", "tensorboard", "loss.png", "ranks.json", "job.yaml")
+_CONTENTS = ("checkpoints", RUN_MODEL, "metrics.jsonl", "tensorboard", "traces", "loss.png", "ranks.json", "job.yaml")
 
 
 @dataclass
@@ -39,6 +39,7 @@ class RunFolder:
         self.path = path
         self.model = path / RUN_MODEL
         self.metrics = path / "metrics.jsonl"
+        self.traces = path / "traces"
         self.checkpoints = Checkpoints(path / "checkpoints")
 
     @contextmanager

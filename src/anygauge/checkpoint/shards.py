@@ -17,7 +17,7 @@ def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]])
     size = 0
 
     def flush() -> None:
-        write_tensors(folder / f"{stem}-{len(shards)}", held)
+        write_tensors(folder / f"{stem}.{len(shards)}", held)
         shards.append(list(held))
         held.clear()
 
@@ -31,7 +31,7 @@ def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]])
     homes: dict[str, str] = {}
     for index, names in enumerate(shards):
         numbering = f"-{index + 1:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
-        path = (folder / f"{stem}-{index}").rename(folder / f"{stem}{numbering}.safetensors")
+        path = (folder / f"{stem}.{index}").rename(folder / f"{stem}{numbering}.safetensors")
         homes |= dict.fromkeys(names, path.name)
     return homes
 

@@ -3,7 +3,7 @@
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,10 @@ from safetensors import safe_open
 from torch import Tensor
 
 from anygauge.checkpoint.shards import write_shards
-from anygauge.job.documents import write_json
 from anygauge.job.errors import InputError, first_line
-from anygauge.job.places import atomic_folder, remove
+from anygauge.job.places import UNFINISHED, flush_to_disk, remove, replace_folder
 from anygauge.parallel.placement import Piece, Shape
+from anygauge.parallel.world import World
 
 FORMAT = 1
 WEIGHTS = "weights"
@@ -44,6 +44,14 @@ class Progress:
     best_loss: float | None = None
 
 
+@dataclass
+class Part:
+    """What one rank wrote."""
+
+    pieces: list[tuple[str, Piece, str]]  # with the role and the file of each
+    checksums: dict[str, int]
+
+
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -57,8 +65,9 @@ class Checkpoint:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpoint(f"index.json is unreadable ({first_line(error)})") from None
 
-    def verify(self) -> None:
-        for name, checksum in self._index["files"].items():
+    def verify(self, reader: int = 0, readers: int = 1) -> None:
+        """Several readers can each take a share of the files."""
+        for name, checksum in list(self._index["files"].items())[reader::readers]:
             if not (self.folder / name).is_file():
                 raise DamagedCheckpoint(f"{name} is missing")
             if _file_checksum(self.folder / name) != checksum:
@@ -100,25 +109,38 @@ class Checkpoints:
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
-        """The newest checkpoint that is whole."""
-        for step in reversed(self.steps()):
+    def latest(self, world: World, warn: Callable[[str], None]) -> Checkpoint | None:
+        """The newest checkpoint that is whole. Every rank calls it, and gets the same."""
+        for step in reversed(world.from_leader(self.steps)):
             try:
-                checkpoint = Checkpoint(self.path(step))
-                checkpoint.verify()
+                checkpoint, found = Checkpoint(self.path(step)), None
+                checkpoint.verify(world.rank, world.size)
+            except DamagedCheckpoint as error:
+                found = str(error)
+            if (damage := next(filter(None, world.gather(found)), None)) is None:
                 return checkpoint
-            except DamagedCheckpoint as damage:
-                warn(f"Passing over the damaged checkpoint {self.path(step)}: {damage}.")
+            warn(f"Passing over the damaged checkpoint {self.path(step)}: {damage}.")
         return None
 
-    def save(self, progress: Progress, tensors: Tensors) -> None:
-        index: dict[str, Any] = {"format": FORMAT, "progress": asdict(progress), "tensors": {}}
-        with atomic_folder(self.path(progress.step)) as draft:
-            for role, pieces in tensors.items():
-                homes = write_shards(draft, role, ((_key(piece), tensor) for piece, tensor in pieces))
-                index["tensors"][role] = _describe((piece for piece, _ in pieces), homes)
-            index["files"] = {file.name: _file_checksum(file) for file in sorted(draft.iterdir())}
-            write_json(draft / "index.json", index | {"crc32": _index_checksum(index)})
+    def draft(self, step: int) -> Path:
+        return self.folder / f"{UNFINISHED}{self.path(step).name}"
+
+    def publish(self, progress: Progress, parts: list[Part]) -> None:
+        """Turns the draft, which holds these parts, into a checkpoint."""
+        draft = self.draft(progress.step)
+        index: dict[str, Any] = {"format": FORMAT, "progress": asdict(progress), "tensors": {}, "files": {}}
+        for part in parts:
+            index["files"] |= part.checksums
+            for role, piece, file in part.pieces:
+                tensor = index["tensors"].setdefault(role, {}).setdefault(piece.name, {"shape": piece.full_shape})
+                entry = {"file": file, "key": _key(piece), "start": piece.start, "shape": piece.shape}
+                tensor.setdefault("pieces", []).append(entry)
+        if unseen := set(index["files"]) - {file.name for file in draft.iterdir()}:
+            raise OSError(f"rank 0 can't see {min(unseen)}, so the output is not on a file system that all ranks share")
+        text = json.dumps(index | {"crc32": _index_checksum(index)})
+        (draft / "index.json").write_text(text, encoding="utf-8")
+        flush_to_disk(draft / "index.json")
+        replace_folder(self.path(progress.step), draft)
 
     def prune(self, newest: int, keep: int) -> None:
         """Keeps the latest, and the best that each of them knows of. Any past `newest` is damaged, and stays."""
@@ -136,16 +158,21 @@ class Checkpoints:
             remove(self.path(step))
 
 
+def write_part(draft: Path, tensors: Tensors, suffix: str) -> Part:
+    draft.mkdir(parents=True, exist_ok=True)
+    part = Part([], {})
+    for role, pieces in tensors.items():
+        if pieces:
+            homes = write_shards(draft, role + suffix, ((_key(piece), tensor) for piece, tensor in pieces))
+            part.pieces += [(role, piece, homes[_key(piece)]) for piece, _ in pieces]
+            for file in dict.fromkeys(homes.values()):
+                flush_to_disk(draft / file)
+                part.checksums[file] = _file_checksum(draft / file)
+    return part
+
+
 def _key(piece: Piece) -> str:
     return piece.name if piece.shape == piece.full_shape else f"{piece.name}@{','.join(map(str, piece.start))}"
-
-
-def _describe(pieces: Iterable[Piece], homes: dict[str, str]) -> dict[str, Any]:
-    tensors: dict[str, Any] = {}
-    for piece in pieces:
-        entry = {"file": homes[_key(piece)], "key": _key(piece), "start": piece.start, "shape": piece.shape}
-        tensors.setdefault(piece.name, {"shape": piece.full_shape, "pieces": []})["pieces"].append(entry)
-    return tensors
 
 
 def _index_checksum(index: dict[str, Any]) -> int:

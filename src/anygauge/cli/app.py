@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,13 +12,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from anygauge.job.errors import InputError, Interrupted, RunError
+from anygauge.job.errors import InputError, Interrupted, RunError, ToldElsewhere
 
 if TYPE_CHECKING:
     from anygauge.job.schema import Job
 
 app = typer.Typer(
-    help="Fine-tune a language model, try it, and export it.",
+    help="Train a language model, try it, and export it.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -50,17 +51,25 @@ def train(
     """
     from anygauge import api
 
+    # Under a launcher every rank finds the same typo, before they have met and can agree on who tells.
+    with _reporting_failures(silent=os.environ.get("LOCAL_RANK", "0") != "0"):
+        job = api.checked_job(_job(arguments))
     with _reporting_failures():
-        api.train(_job(arguments), overwrite=overwrite, accept_changes=accept_changes)
+        api.train(job, overwrite=overwrite, accept_changes=accept_changes)
 
 
 @app.command()
-def prepare(arguments: JobArguments = None) -> None:
+def prepare(
+    arguments: JobArguments = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="PREFIX", help="Also write the text as Megatron's PREFIX.bin and PREFIX.idx.")
+    ] = None,
+) -> None:
     """Tokenize a job's data and show what will be trained."""
     from anygauge import api
 
     with _reporting_failures():
-        api.prepare(_job(arguments))
+        api.prepare(_job(arguments), out=out)
 
 
 @app.command("eval")
@@ -141,11 +150,14 @@ def _questions() -> Iterator[str]:
 
 
 @contextmanager
-def _reporting_failures() -> Iterator[None]:
+def _reporting_failures(silent: bool = False) -> Iterator[None]:
     try:
         yield
-    except InputError as error:
-        raise _exit(f"Error: {error}", 2) from None
+    except (InputError, ToldElsewhere) as error:
+        if isinstance(error, InputError) and not silent:
+            raise _exit(f"Error: {error}", 2) from None
+        time.sleep(ToldElsewhere.SECONDS_FOR_THE_FIRST)
+        raise typer.Exit(2 if silent else 1) from None
     except (RunError, OSError) as error:
         raise _exit(f"Error: {error}", 1) from None
     except Interrupted as stop:
@@ -155,5 +167,6 @@ def _reporting_failures() -> Iterator[None]:
 
 
 def _exit(message: str, status: int) -> typer.Exit:
-    print(message, file=sys.stderr)
+    if message:
+        print(message, file=sys.stderr)
     return typer.Exit(status)

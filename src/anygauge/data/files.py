@@ -1,66 +1,69 @@
-"""Finds data files and reads their rows, each with the line that it starts on."""
+"""Reads data files: rows, each with the line that it starts on, or running text."""
 
-import glob
 import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
 from anygauge.job.documents import unique_keys
-from anygauge.job.errors import InputError, did_you_mean, first_line
+from anygauge.job.errors import InputError, first_line
 
-SUFFIXES = (".json", ".jsonl", ".ndjson")
 MAX_ROW_CHARACTERS = 16 * 2**20
 
 # Numbers stay as they were typed: an answer of 1.50 must not train as 1.5.
 _DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=str, parse_int=str)
 _SPACE = re.compile(r"[\s\ufeff]*")  # joining files leaves byte-order marks between rows
 
-Row = tuple[int, Any]
+Row = tuple[int | None, Any]  # a table has no lines
 
 
-def find_files(sources: str | list[str], key: str) -> list[Path]:
-    files: list[Path] = []
-    for source in [sources] if isinstance(sources, str) else sources:
-        path = Path(source).expanduser()
-        if path.is_dir():
-            found = [file for file in path.iterdir() if file.suffix.lower() in SUFFIXES and file.name[0] != "."]
-        elif path.exists():
-            found = [path]
-        else:
-            found = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-        found = sorted(file.absolute() for file in found if file.is_file())
-        if not found:
-            raise InputError(f"{key}: {_why_nothing(path)}")
-        for file in found:
-            if file.suffix.lower() not in SUFFIXES:
-                raise InputError(f"{key}: {file} is not a .json or .jsonl file. Convert it to JSON Lines.")
-        files += found
-    return files
+def is_text_file(path: Path) -> bool:
+    return path.suffix.lower() == ".txt"
 
 
-def _why_nothing(path: Path) -> str:
-    if path.is_dir():
-        return f"the folder {path} holds no .json or .jsonl file. Check the path."
-    if path.exists():
-        return f"{path} is not a regular file. Save the rows to a .jsonl file."
-    neighbours = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
-    return f"no file matches {path.absolute()}.{did_you_mean(path.name, neighbours) or ' Check the path.'}"
+def read_text(path: Path, characters: int) -> Iterator[str]:
+    with _opened(path) as file:
+        yield from iter(lambda: file.read(characters), "")
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """JSON Lines are streamed. A list, or objects spread over lines, is read whole. The content tells which it is."""
-    with path.open("rb") as raw:
-        encoding = json.detect_encoding(raw.read(4))
+    """Parquet and JSON Lines are streamed. A JSON list, or objects spread over lines, is read whole."""
+    if path.suffix.lower() == ".parquet":
+        yield from _parquet_rows(path)
+        return
+    with _opened(path) as file:
+        opening = file.read(4096).lstrip().partition("\n")[0].rstrip()
+        file.seek(0)
+        # Past the first 4,096 characters of a line, it is a long row and not a row spread over lines.
+        unclosed = path.suffix.lower() == ".json" and not opening.endswith("}") and len(opening) < 4000
+        spread = opening.startswith("[") or opening == "{" or unclosed
+        yield from _Text(path, file.read(), 1).rows() if spread else _lines(path, file)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[TextIO]:
     try:
+        with path.open("rb") as raw:
+            encoding = json.detect_encoding(raw.read(4))
         with path.open(encoding=encoding) as file:
-            opening = file.read(4096).lstrip().partition("\n")[0].rstrip()
-            file.seek(0)
-            spread = opening.startswith("[") or (path.suffix.lower() == ".json" and not opening.endswith("}"))
-            yield from _Text(path, file.read(), 1).rows() if spread or opening == "{" else _lines(path, file)
+            yield file
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text ({first_line(error)}). Save it as UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror}.") from None
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            for batch in file.iter_batches(256, use_threads=False):
+                yield from ((None, row) for row in batch.to_pylist())
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{path} is not a whole Parquet file ({first_line(error)}). Copy it again.") from None
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[Row]:

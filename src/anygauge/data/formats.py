@@ -3,11 +3,15 @@
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 
 class RowError(Exception):
-    """What is wrong with one row, and the remedy. The caller adds the file and the line."""
+    """What is wrong with one row, and the remedy. The caller adds the place."""
+
+    def at(self, path: Path, line: int | None, number: int) -> str:
+        return f"{path}, line {line} (row {number}): {self}." if line else f"{path}, row {number}: {self}."
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ _ROLES = {
 }
 # Training on a row without these would teach something other than what it says.
 _UNSUPPORTED = ("tools", "functions", "tool_calls", "function_call", "reasoning_content", "image", "images", "videos")
+_UNSUPPORTED_IN_A_MESSAGE = ("thinking", "reasoning")
 _FORMATS_HELP = (
     "A row needs instruction and output (Alpaca), conversations (ShareGPT), messages (OpenAI), "
     "prompt and completion, or text. Rename its columns to match"
@@ -70,19 +75,21 @@ def _recognise(fields: Fields) -> Format:
     raise RowError(f"the row is in no known format. {_FORMATS_HELP}")
 
 
-def _fields(value: Any, what: str) -> Fields:
+def _fields(value: Any, what: str, refused: tuple[str, ...] = _UNSUPPORTED) -> Fields:
     if not isinstance(value, dict):
         raise RowError(f"{what} should be an object with named fields, not {reprlib.repr(value)}. Correct it")
     fields = {name.strip().lower(): content for name, content in value.items()}
     if len(fields) < len(value):
         raise RowError(f"{what} has two fields that differ only in case or spaces: {list(value)}. Keep one")
-    for name in _UNSUPPORTED:
+    for name in refused:
         if fields.get(name) not in (None, "", "[]", []):
             raise RowError(f"{what} has the field {name!r}, which this version can't train on. Remove it")
     return fields
 
 
 def _text(value: Any, field: str) -> str:
+    if type(value) in (int, float):  # from a table; JSON's numbers arrive as they were typed
+        return str(value)
     if not isinstance(value, str):
         found = "missing or null" if value is None else reprlib.repr(value)
         raise RowError(f"the field {field!r} should be text, but is {found}. Write it as a string")
@@ -111,7 +118,7 @@ def _messages(value: Any, field: str) -> Conversation:
     messages = []
     for index, item in enumerate(value):
         place = f"{field}[{index}]"
-        fields = _fields(item, place)
+        fields = _fields(item, place, _UNSUPPORTED + _UNSUPPORTED_IN_A_MESSAGE)
         role_key, content_key = ("from", "value") if "from" in fields else ("role", "content")
         role = _text(fields.get(role_key), f"{place}.{role_key}")
         if role.strip().lower() not in _ROLES:

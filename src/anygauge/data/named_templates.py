@@ -3,6 +3,7 @@
 That means each part of a turn is tokenized on its own, no BOS is added, and the newlines after an answer train.
 """
 
+import datetime
 import itertools
 import json
 from collections.abc import Iterator
@@ -32,7 +33,7 @@ class Style:
 
         def turn(parts: tuple[str, ...]) -> str:
             terms = []
-            for previous, part in itertools.pairwise((None, *parts)):
+            for previous, part in itertools.pairwise(("", *parts)):
                 gap = "" if part.startswith((_EOS, *self.markers)) else after_eos if previous == _EOS else after_text
                 if gap:
                     terms.append('" "' if previous else '("" if loop.first else " ")')
@@ -78,7 +79,7 @@ STYLES = {
 }
 
 
-def choose_template(name: str, tokenizer: Tokenizer) -> Template:
+def choose_template(name: str, tokenizer: Tokenizer, date: datetime.date | None = None) -> Template:
     if name != "auto":
         return NamedTemplate(tokenizer, name)
     if tokenizer.chat_template is None:
@@ -86,7 +87,7 @@ def choose_template(name: str, tokenizer: Tokenizer) -> Template:
     for known, style in STYLES.items():  # a model saved with one of these goes on being tokenized part by part
         if tokenizer.chat_template == style.jinja(tokenizer):
             return NamedTemplate(tokenizer, known)
-    return ModelTemplate(tokenizer, tokenizer.chat_template)
+    return ModelTemplate(tokenizer, tokenizer.chat_template, date or datetime.date.today())
 
 
 class NamedTemplate(Template):

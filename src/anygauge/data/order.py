@@ -1,9 +1,13 @@
 """Which examples a step holds. It follows from the seed and the step alone, so a resume has nothing to replay."""
 
+import bisect
 import hashlib
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +15,13 @@ from numpy.typing import NDArray
 Indices = NDArray[np.int64]
 
 _ROUNDS = 8
+_CYCLE = 100_000  # so a mixture's weights are kept to five places
+
+
+def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """A hash whose high bits depend on all of the input's."""
+    values = values * np.uint64(0xBF58476D1CE4E5B9)
+    return (values ^ (values >> np.uint64(31))) * np.uint64(0x94D049BB133111EB)
 
 
 def permute(places: Indices, size: int, key: str) -> Indices:
@@ -27,9 +38,7 @@ def permute(places: Indices, size: int, key: str) -> Indices:
     while pending.any():
         left, right = values[pending] >> bits, values[pending] & mask
         for round_key in round_keys:
-            mixed = (right + round_key) * np.uint64(0xBF58476D1CE4E5B9)
-            mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0x94D049BB133111EB)
-            left, right = right, left ^ (mixed >> (np.uint64(64) - bits))
+            left, right = right, left ^ (mix(right + round_key) >> (np.uint64(64) - bits))
         values[pending] = (left << bits) | right
         pending = values >= size
     return values.astype(np.int64)
@@ -40,8 +49,25 @@ def share(fraction: float, whole: int) -> int:
     return math.ceil(Fraction(str(fraction)) * whole)
 
 
+class Order(ABC):
+    @abstractmethod
+    def at(self, step: int) -> Indices:
+        """The examples of a step, counted from 1."""
+
+    @abstractmethod
+    def epochs_after(self, step: int) -> Fraction: ...
+
+    def steps_for(self, epochs: float) -> int:
+        wanted, steps = Fraction(str(epochs)), 1
+        while self.epochs_after(steps) < wanted:
+            steps *= 2
+        return bisect.bisect_left(range(steps), wanted, key=self.epochs_after)
+
+
 @dataclass(frozen=True)
-class Order:
+class EpochOrder(Order):
+    """An epoch takes each example once, so its last step may be short."""
+
     examples: int
     batch_size: int
     seed: int
@@ -52,7 +78,64 @@ class Order:
         return math.ceil(self.examples / self.batch_size)
 
     def at(self, step: int) -> Indices:
-        """The examples of a step, counted from 1. An epoch takes each example once; its last step may be short."""
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
         places = np.arange(batch * self.batch_size, min((batch + 1) * self.batch_size, self.examples), dtype=np.int64)
         return permute(places, self.examples, f"{self.seed}/epoch {epoch}") if self.shuffle else places
+
+    def epochs_after(self, step: int) -> Fraction:
+        return Fraction(step, self.steps_per_epoch)
+
+
+@dataclass(frozen=True)
+class Ramp:
+    """As in Megatron: each size below the final one lasts for an equal share of `examples`."""
+
+    start: int
+    increment: int
+    examples: int
+
+
+class StreamOrder(Order):
+    """Every step is full. The sources take turns by their weights, and each goes through epochs of its own."""
+
+    def __init__(
+        self, sizes: list[int], weights: list[float], batch_size: int, ramp: Ramp | None, seed: int, shuffle: bool
+    ) -> None:
+        self._sizes, self._seed, self._shuffle = sizes, seed, shuffle
+        self._firsts = np.cumsum([0, *sizes])
+        # One cycle of turns, in which each source's are evenly spread. It repeats, so any place in it is arithmetic.
+        self._turns = [max(1, round(_CYCLE * weight / sum(weights))) for weight in weights] if len(sizes) > 1 else [1]
+        sources = np.repeat(np.arange(len(sizes)), self._turns)
+        turn = np.concatenate([np.arange(turns) for turns in self._turns])
+        in_time = np.argsort((turn + 0.5) / np.take(self._turns, sources), kind="stable")
+        self._source, self._turn = sources[in_time], turn[in_time]
+        self._phases = list(_phases(batch_size, ramp))
+
+    def at(self, step: int) -> Indices:
+        cycle, slot = np.divmod(np.arange(self._taken(step - 1), self._taken(step), dtype=np.int64), len(self._source))
+        source = self._source[slot]
+        epoch, places = np.divmod(cycle * np.take(self._turns, source) + self._turn[slot], np.take(self._sizes, source))
+        for which, when in set(zip(source.tolist(), epoch.tolist(), strict=True)) if self._shuffle else ():
+            here = (source == which) & (epoch == when)
+            places[here] = permute(places[here], self._sizes[which], f"{self._seed}/source {which}/epoch {when}")
+        indices: Indices = self._firsts[source] + places
+        return indices
+
+    def epochs_after(self, step: int) -> Fraction:
+        return Fraction(self._taken(step), sum(self._sizes))
+
+    def _taken(self, step: int) -> int:
+        steps_before, taken_before, size = self._phases[bisect.bisect_right(self._phases, step, key=itemgetter(0)) - 1]
+        return taken_before + (step - steps_before) * size
+
+
+def _phases(batch_size: int, ramp: Ramp | None) -> Iterator[tuple[int, int, int]]:
+    """For each batch size: the steps and the examples before it, and the size."""
+    steps = taken = 0
+    if ramp is not None:
+        sizes = range(ramp.start, batch_size, ramp.increment)
+        for number, size in enumerate(sizes, start=1):
+            if (count := math.ceil((Fraction(ramp.examples * number, len(sizes)) - taken) / size)) > 0:
+                yield steps, taken, size
+                steps, taken = steps + count, taken + count * size
+    yield steps, taken, batch_size

@@ -1,4 +1,4 @@
-"""Cuts a step's examples into micro-batches and lays each out as a Pack."""
+"""Deals a step's examples to ranks and micro-batches, and lays each rank's part out as a Pack."""
 
 import heapq
 import math
@@ -7,46 +7,83 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from anygauge.data.dataset import Dataset, Tokens
+from anygauge.data.examples import UNTRAINED, Examples, Segment
 from anygauge.data.order import Indices
 from anygauge.models.pack import Pack
+from anygauge.parallel.mesh import ALONE, Mesh
+
+_BUCKET_TOKENS = 64  # a pipeline is set up again whenever its size changes, so sizes are rounded up to this
 
 
-def deal(lengths: Sequence[int], budget: int) -> list[list[int]]:
-    """Groups of examples, each within `budget` tokens and about as full as the others. A longer example goes alone."""
+def deal(lengths: Sequence[int], budget: int, multiple: int = 1) -> list[list[int]]:
+    """Groups of examples, each within `budget` tokens and about as full as the others. A longer example goes alone.
+
+    Their number is a multiple of `multiple`, so some may be empty.
+    """
     longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    groups = [[index] for index in longest_first if lengths[index] > budget]
-    rest = longest_first[len(groups) :]
-    count = math.ceil(sum(lengths[index] for index in rest) / budget)
-    emptiest = [(0, len(groups) + group) for group in range(count)]
-    groups += [[] for _ in range(count)]
-    for index in rest:
-        if emptiest[0][0] + lengths[index] > budget:
-            heapq.heappush(emptiest, (0, len(groups)))
-            groups.append([])
-        load, group = emptiest[0]
-        groups[group].append(index)
-        heapq.heapreplace(emptiest, (load + lengths[index], group))
-    return groups
+    count = math.ceil(sum(min(length, budget) for length in lengths) / budget)
+    while True:
+        groups: list[list[int]] = [[] for _ in range(_round_up(count, multiple))]
+        emptiest = [(0, group) for group in range(len(groups))]
+        for index in longest_first:
+            load, group = emptiest[0]
+            if load and load + lengths[index] > budget:
+                break
+            groups[group].append(index)
+            heapq.heapreplace(emptiest, (load + lengths[index], group))
+        else:
+            return groups
+        count = len(groups) + 1 + len(groups) // 20
 
 
-def pack(examples: Sequence[Tokens]) -> Pack:
-    lengths = [len(ids) for ids, _ in examples]
-    offsets = np.cumsum([0, *lengths])
-    tokens = np.concatenate([ids for ids, _ in examples], dtype=np.int64)
-    is_target = np.concatenate([trained for _, trained in examples])
-    is_target[offsets[:-1]] = False  # an example is never predicted from the one before it
-    targets = np.flatnonzero(is_target)
+def micro_batches(
+    dataset: Examples, indices: Indices, budget: int, mesh: Mesh = ALONE, pipelined: bool = False
+) -> Iterator[Pack]:
+    """This rank's. Every rank gets as many, empty ones if need be, or its collectives would have no partner.
+
+    A pipeline's schedule needs a multiple of its ranks, all of one size.
+    """
+    layout, lengths = mesh.layout, dataset.lengths(indices).tolist()
+    groups = deal(lengths, budget, layout.data_ranks * (layout.pipeline if pipelined else 1))
+    # Their tokens are about even, so attention decides the cost. The ranks wait for each other in every round.
+    groups.sort(key=lambda group: -sum(lengths[place] ** 2 for place in group))
+    rounds = [groups[start : start + mesh.data.size] for start in range(0, len(groups), mesh.data.size)]
+    mine = [each[-1 - mesh.data.rank if turn % 2 else mesh.data.rank] for turn, each in enumerate(rounds)]
+    contents = ([segment for place in group for segment in dataset.segments(indices[place])] for group in mine)
+    if not pipelined or layout.pipeline == 1:
+        return (pack(segments, mesh) for segments in contents)
+    everything = list(contents)
+    longest = max(sum(_round_up(len(each.inputs), layout.example_multiple) for each in one) for one in everything)
+    return (pack(segments, mesh, _round_up(max(longest, 1), _BUCKET_TOKENS)) for segments in everything)
+
+
+def pack(segments: Sequence[Segment], mesh: Mesh = ALONE, at_least: int = 1) -> Pack:
+    """Padding goes at the end of a segment, where no real token sees it, and into one segment of its own."""
+    layout = mesh.layout
+    lengths = [_round_up(len(segment.inputs), layout.example_multiple) for segment in segments]
+    if filler := _round_up(max(sum(lengths), at_least), layout.pack_multiple) - sum(lengths):
+        lengths.append(filler)
+    starts = np.cumsum([0, *lengths])
+    tokens, targets, real = np.zeros(starts[-1], np.int64), np.full(starts[-1], UNTRAINED), np.zeros(starts[-1], bool)
+    for segment, start in zip(segments, starts, strict=False):
+        span = slice(start, start + len(segment.inputs))
+        tokens[span], targets[span], real[span] = segment.inputs, segment.targets, True
+    positions = np.arange(starts[-1]) - np.repeat(starts[:-1], lengths)
+
+    chunk = positions * layout.example_multiple // np.repeat(lengths, lengths)
+    in_ring = np.flatnonzero(np.minimum(chunk, layout.example_multiple - 1 - chunk) == mesh.ring.rank)
+    mine = np.split(in_ring, mesh.ulysses.size)[mesh.ulysses.rank]
+    trained = np.flatnonzero(targets[mine] != UNTRAINED)
     return Pack(
-        tokens=torch.from_numpy(tokens),
-        positions=torch.from_numpy(np.arange(len(tokens)) - np.repeat(offsets[:-1], lengths)),
-        offsets=torch.from_numpy(offsets.astype(np.int32)),
-        lengths=tuple(lengths),
-        trained=torch.from_numpy(targets - 1),
-        targets=torch.from_numpy(tokens[targets]),
+        tokens=torch.from_numpy(tokens[mine]),
+        positions=torch.from_numpy(positions[mine]),
+        offsets=torch.from_numpy((starts // layout.ring).astype(np.int32)),
+        lengths=tuple(length // layout.ring for length in lengths),
+        trained=torch.from_numpy(trained),
+        targets=torch.from_numpy(targets[mine][trained]),
+        real_tokens=int(real[mine].sum()),
     )
 
 
-def micro_batches(dataset: Dataset, indices: Indices, budget: int) -> Iterator[Pack]:
-    for group in deal(dataset.lengths[indices].tolist(), budget):
-        yield pack([dataset[indices[place]] for place in group])
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -1,5 +1,6 @@
 """What every template does: turn conversations into examples for training, and into prompts for chat."""
 
+import datetime
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ class Layout(ABC):
     """One row as texts to tokenize, so that many rows can go to the tokenizer in one call."""
 
     texts: list[str]
+    omits_text = False  # the template left out some of the row
 
     @abstractmethod
     def example(self, encoded: list[Encoded], seq_len: int) -> Example: ...
@@ -29,6 +31,7 @@ class Template(ABC):
     jinja: str  # the form that is saved with a model
     end_token: str  # the marker that closes an answer
     eos_token: str  # what the saved tokenizer calls its end token
+    date: datetime.date | None = None  # the one that it prints, if any
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -39,6 +42,11 @@ class Template(ABC):
     @abstractmethod
     def prompt(self, conversation: Conversation) -> list[int]:
         """The ids that ask for the answer to a conversation's last question."""
+
+    def as_document(self, ids: list[int], opens: bool = True, closes: bool = True) -> list[int]:
+        """A plain text, or a part of one, with the tokenizer's opening and an end token where it has none."""
+        opening, end = self.tokenizer.opening, [self.tokenizer.markers[self.eos_token]]
+        return opening * (opens and ids[:1] != opening) + ids + end * (closes and ids[-1:] != end)
 
     @property
     def stop_ids(self) -> list[int]:
@@ -52,11 +60,7 @@ class TextLayout(Layout):
         self.texts, self._template = [text], template
 
     def example(self, encoded: list[Encoded], seq_len: int) -> Example:
-        ids, tokenizer = encoded[0].ids, self._template.tokenizer
-        opening, eos = tokenizer.opening, tokenizer.markers[self._template.eos_token]
-        if not ids:
-            return Example([], [], 0)
-        ids = ([] if ids[:1] == opening else opening) + ids + ([] if ids[-1] == eos else [eos])
+        ids = encoded[0].ids and self._template.as_document(encoded[0].ids)
         return Example(ids[:seq_len], [True] * min(len(ids), seq_len), len(ids))
 
 

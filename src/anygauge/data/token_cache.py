@@ -1,31 +1,24 @@
-"""Tokenizes a data file once, and maps the result from disk.
-
-An entry is named by everything that decides its content, so it can't go stale and may be deleted at any time.
-"""
+"""Tokenizes a file of rows once, and maps the result from disk."""
 
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
+from anygauge.data.cache import Progress, cached
 from anygauge.data.files import read_rows
 from anygauge.data.formats import RowError, read_row
 from anygauge.data.template import Example, Layout, Template, TextLayout
 from anygauge.job.documents import write_json
 from anygauge.job.errors import InputError
-from anygauge.job.places import atomic_folder, cache_folder
 from anygauge.job.schema import DataSection
 
-_VERSION = 1  # raise it whenever the same inputs would give other tokens
 _ROWS_PER_CALL = 256
 _LINES_LISTED = 5
-
-Progress = Callable[[Path, int], None]
 
 
 @dataclass
@@ -36,6 +29,7 @@ class Tally:
     cut: int = 0
     dropped: int = 0  # left with nothing to train
     dropped_lines: list[int] = field(default_factory=list)
+    with_omissions: int = 0
     tokens: int = 0
     trained_tokens: int = 0
     longest_uncut: int = 0
@@ -60,26 +54,13 @@ class TokenFile:
 
 
 def tokenize(path: Path, template: Template, data: DataSection, progress: Progress) -> TokenFile:
-    try:
-        with path.open("rb") as file:
-            content = hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror}.") from None
-    recipe = [_VERSION, content, template.tokenizer.fingerprint(), template.jinja, data.seq_len, data.train_on]
-    entry = cache_folder() / "tokens" / hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:32]
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry.with_suffix(".lock")):
-            try:
-                return TokenFile(path, entry)
-            except (OSError, ValueError):  # absent, or cut short
-                with atomic_folder(entry) as draft:
-                    _write(draft, path, template, data, progress)
-                return TokenFile(path, entry)
-    except OSError as error:
-        raise InputError(
-            f"Can't write tokens to {entry.parent}: {error.strerror}. Set ANYGAUGE_CACHE to another folder."
-        ) from None
+    recipe = [template.tokenizer.fingerprint(), template.jinja, str(template.date), data.seq_len, data.train_on]
+    return cached(
+        path,
+        recipe,
+        lambda folder: _write(folder, path, template, data, progress),
+        lambda entry: TokenFile(path, entry),
+    )
 
 
 def _write(folder: Path, path: Path, template: Template, data: DataSection, progress: Progress) -> None:
@@ -137,7 +118,8 @@ def _layouts(path: Path, template: Template, data: DataSection, tally: Tally) ->
             else:
                 layout = template.lay_out(content, data.train_on)
         except RowError as error:
-            raise InputError(f"{path}, line {line} (row {number}): {error}.") from None
+            raise InputError(error.at(path, line, number)) from None
         tally.formats = sorted({*tally.formats, found.name})
         tally.unused_columns = sorted({*tally.unused_columns, *unused})[:20]
-        yield line, layout
+        tally.with_omissions += layout.omits_text
+        yield line or number, layout

@@ -28,6 +28,7 @@ class Encoded:
 class Tokenizer(ABC):
     markers: dict[str, int]  # the special tokens
     adds_bos: bool
+    size: int
 
     def __init__(self, file: Path) -> None:
         self.file = file
@@ -39,6 +40,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode_all(self, texts: list[str]) -> list[Encoded]:
         """Adds no token of its own. Markers written in the text become their ids."""
+
+    @abstractmethod
+    def ids_of(self, texts: list[str]) -> list[list[int]]:
+        """The same ids without their spans, on every core."""
 
     @abstractmethod
     def decode(self, ids: list[int]) -> str: ...
@@ -106,10 +111,14 @@ class _JsonTokenizer(Tokenizer):
         backend.add_special_tokens([token for token in named if token not in added])
         special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
         self.markers = {token: backend.token_to_id(token) for token in sorted({*special, *named})}
+        self.size = backend.get_vocab_size()
         self.adds_bos = backend.encode("").ids[:1] == [self.markers.get(self.named.get("bos_token", ""))]
 
     def encode_all(self, texts: list[str]) -> list[Encoded]:
         return [Encoded(each.ids, each.offsets) for each in self._backend.encode_batch(texts, add_special_tokens=False)]
+
+    def ids_of(self, texts: list[str]) -> list[list[int]]:
+        return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
@@ -131,6 +140,7 @@ class _SentencePieceTokenizer(Tokenizer):
         self.markers = {token: backend.piece_to_id(token) for token in self.named.values()}
         self.markers |= _optional_json(file.with_name("added_tokens.json"))
         self.markers |= {token["content"]: int(i) for i, token in self.config.get("added_tokens_decoder", {}).items()}
+        self.size = max(backend.get_piece_size(), max(self.markers.values(), default=0) + 1)
         self.adds_bos = bool(self.config.get("add_bos_token", True))
         self._marker_pattern = re.compile(f"({'|'.join(map(re.escape, sorted(self.markers, key=len, reverse=True)))})")
         self._after_marker = backend
@@ -139,6 +149,10 @@ class _SentencePieceTokenizer(Tokenizer):
 
     def encode_all(self, texts: list[str]) -> list[Encoded]:
         return [self._encode(text) for text in texts]
+
+    def ids_of(self, texts: list[str]) -> list[list[int]]:
+        plain = zip(texts, self._backend.encode(texts), strict=True)
+        return [self._encode(text).ids if self._marker_pattern.search(text) else ids for text, ids in plain]
 
     def _encode(self, text: str) -> Encoded:
         ids, spans, place = [], [], 0
@@ -186,5 +200,7 @@ def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
         return (folder / CHAT_TEMPLATE_FILE).read_text(encoding="utf-8-sig")
     template = config.get("chat_template")
     if isinstance(template, list):
-        return next((each["template"] for each in template if each["name"] == "default"), None)
+        template = {each["name"]: each["template"] for each in template}
+    if isinstance(template, dict):
+        template = template.get("default")
     return template or None

@@ -22,6 +22,7 @@ _CGROUP_FILES = (  # limit, statistics, and the line that counts memory which ca
 class Compute:
     device: torch.device
     precision: str
+    scales_loss: bool = False
     notes: tuple[str, ...] = ()
 
     @property
@@ -36,21 +37,42 @@ class Compute:
 
 
 def choose_compute(launch: LaunchSection, precision: Precision) -> Compute:
+    device = torch.device("cuda", torch.cuda.current_device()) if _uses_gpus(launch) else torch.device("cpu")
+    native = native_precisions(device)
+    if precision not in ("auto", *native):
+        note = f"This device has no fast {precision} arithmetic, so the run computes in fp32."
+        return Compute(device, "fp32", precision == "fp16", (note,))
+    chosen = native[0] if precision == "auto" else precision
+    return Compute(device, chosen, chosen == "fp16")
+
+
+def local_ranks(launch: LaunchSection) -> int:
+    if not _uses_gpus(launch):
+        return 1 if launch.procs == "auto" else launch.procs
+    gpus = torch.cuda.device_count()
+    if launch.procs != "auto" and launch.procs > gpus:
+        raise InputError(
+            f"launch.procs is {launch.procs}, but there are {gpus} GPUs. Lower it, or set launch.device=cpu."
+        )
+    return gpus if launch.procs == "auto" else launch.procs
+
+
+def take_device(launch: LaunchSection, local_rank: int) -> torch.device:
+    if not _uses_gpus(launch):
+        return torch.device("cpu")
+    if local_rank >= (gpus := torch.cuda.device_count()):
+        raise InputError(f"Local rank {local_rank} has no GPU: there are {gpus}. Start fewer ranks on each machine.")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def _uses_gpus(launch: LaunchSection) -> bool:
     if launch.device == "cuda" and not torch.cuda.is_available():
         raise InputError(
             f"launch.device is cuda, but torch {torch.__version__} sees no CUDA device. "
             "Install a CUDA build of torch, or set launch.device=cpu."
         )
-    on_gpu = launch.device != "cpu" and torch.cuda.is_available()
-    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    native = native_precisions(device)
-    notes = []
-    if on_gpu and torch.cuda.device_count() > 1:
-        notes.append(f"This version uses one of the {torch.cuda.device_count()} GPUs; CUDA_VISIBLE_DEVICES picks it.")
-    if precision not in ("auto", *native):
-        notes.append(f"This device has no fast {precision} arithmetic, so the run computes in fp32.")
-        precision = "fp32"
-    return Compute(device, native[0] if precision == "auto" else precision, tuple(notes))
+    return launch.device != "cpu" and torch.cuda.is_available()
 
 
 def native_precisions(device: torch.device) -> tuple[str, ...]:

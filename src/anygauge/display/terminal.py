@@ -23,6 +23,10 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def new_reporter(quiet: bool) -> Reporter:
+    return Reporter() if quiet else TerminalReporter()
+
+
 class TerminalReporter(Reporter):
     def __init__(self) -> None:
         self._console = _Console(highlight=False, soft_wrap=True)
@@ -42,7 +46,7 @@ class TerminalReporter(Reporter):
     def tokenizing(self, path: Path, rows: int) -> None:
         if time.monotonic() - self._last_tokenizing_line >= _SECONDS_BETWEEN_LINES:
             self._last_tokenizing_line = time.monotonic()
-            self.note(f"Tokenizing {path.name}: {rows:,} rows")
+            self.note(f"Tokenizing {path.name}: {rows:,} texts")
 
     def facts(self, facts: Facts) -> None:
         for label, text in facts:
@@ -83,10 +87,14 @@ class TerminalReporter(Reporter):
         if self._bar is not None:
             self._bar.update(self._task, completed=step, description=state)
         elif logged:
-            self.note(f"step {step}/{self._steps}  lr {line['lr']:.2e}  grad norm {line['grad_norm']:.3f}  {state}")
+            use = f"MFU {line['mfu']:.0%}  {line['peak_memory_bytes'] / 2**30:.1f} GiB"
+            self.note(
+                f"step {step}/{self._steps}  lr {line['lr']:.2e}  grad norm {line['grad_norm']:.3f}  {use}  {state}"
+            )
 
     def evaluated(self, line: dict[str, Any]) -> None:
-        self.note(f"step {line['step']}/{self._steps}  held-out loss {line['eval_loss']:.4f}")
+        name, key = ("test", "test_loss") if "test_loss" in line else ("held-out", "eval_loss")
+        self.note(f"step {line['step']}/{self._steps}  {name} loss {line[key]:.4f}")
 
     def close(self) -> None:
         if self._bar is not None:

@@ -12,6 +12,12 @@ class RunError(Exception):
     """Training started and could not go on."""
 
 
+class ToldElsewhere(RunError):
+    """Another rank failed first, and reports why."""
+
+    SECONDS_FOR_THE_FIRST = 2  # a launcher ends all ranks when one exits, so the others leave it time to speak
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run after it had saved."""
 

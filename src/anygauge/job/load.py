@@ -3,13 +3,13 @@
 import os
 import reprlib
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from anygauge.job.documents import parse_yaml, read_job_file, yaml_text
 from anygauge.job.errors import InputError, did_you_mean
+from anygauge.job.places import user_path
 from anygauge.job.schema import KEYS, SECTIONS, Job
 
 Overrides = Iterable[str] | Mapping[str, Any]
@@ -37,10 +37,14 @@ def load_job(path: str | os.PathLike[str] | None = None, overrides: Overrides = 
     """
     values: dict[str, Any] = {}
     if path is not None:
-        written = read_job_file(Path(path).expanduser())
+        written = read_job_file(user_path(path))
         if not isinstance(written, dict):
             raise InputError(f"{path} is not a job: it should hold keys such as `model:` and `data:`.")
         for key, value in written.items():
+            if key == "lora" and value is None:
+                raise InputError(
+                    f"{path}: `lora:` is empty. Write `lora: {{}}` for LoRA, or remove it to train every weight."
+                )
             if value is not None or key not in SECTIONS:  # a section whose lines are all commented out
                 _assign(values, str(key), value)
     return build_job(values, overrides)

@@ -1,19 +1,27 @@
 """Where files go, and how they get there whole."""
 
+import hashlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 UNFINISHED = ".unfinished-"
 
+_SAMPLE_BYTES = 4096
+
+
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """A `~name` that is no user's stays as it is, where Path.expanduser would raise."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
 
 def cache_folder() -> Path:
     """Holds what can be made again: tokens and measurements of this machine."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "anygauge"
-    return Path(os.environ.get("ANYGAUGE_CACHE") or default).expanduser()
+    return user_path(os.environ.get("ANYGAUGE_CACHE") or default)
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -32,11 +40,29 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         yield draft
         for file in draft.iterdir():
             flush_to_disk(file)
-        old = path.rename(_scratch_name(path)) if path.exists() else None
-        draft.rename(path)
+        replace_folder(path, draft)
     except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
         raise
+
+
+@contextmanager
+def new_files(folder: Path) -> Iterator[Path]:
+    """Like `atomic_folder`, for a folder that must stay: it may be a mount point, or a shell's current directory."""
+    draft = _scratch_name(folder / "files")
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for file in sorted(draft.iterdir()):
+            flush_to_disk(file)
+            file.rename(folder / file.name)
+    finally:
+        shutil.rmtree(draft)
+
+
+def replace_folder(path: Path, draft: Path) -> None:
+    old = path.rename(_scratch_name(path)) if path.exists() else None
+    draft.rename(path)
     if old is not None:
         shutil.rmtree(old)
 
@@ -52,6 +78,18 @@ def remove(path: Path) -> None:
 def flush_to_disk(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
+
+
+def sampled_hash(paths: Iterable[Path]) -> str:
+    """Tells large files from others by 256 samples of each, where reading every byte would double a start-up."""
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // 256)):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
 
 
 def _scratch_name(path: Path) -> Path:

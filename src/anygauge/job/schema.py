@@ -1,5 +1,6 @@
 """Every key of a job. The docstrings below are the text of docs/job-reference.md."""
 
+import datetime
 import os
 from typing import Annotated, Any, Literal, Self
 
@@ -20,6 +21,8 @@ from pydantic import (
 
 
 def _split_commas(value: Any) -> Any:
+    if isinstance(value, int):
+        return [value]
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
     return value
@@ -36,17 +39,18 @@ def _not_a_decimal(value: Any) -> Any:
     return value
 
 
-def _one_process(value: Any) -> Any:
-    if value not in ("auto", 1):
-        raise ValueError("this version trains in one process on one device, so leave this key at its default")
+def _no_experts(value: int) -> int:
+    if value != 1:
+        raise ValueError("this version has no mixture-of-experts models, so leave it at 1")
     return value
 
 
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_not_a_decimal)]
 Sources = Text | Annotated[list[Text], Field(min_length=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Ranks = Annotated[PositiveInt, AfterValidator(_one_process)]
-AutoRanks = Annotated[Literal["auto"] | PositiveInt, AfterValidator(_one_process)]
+Ranks = Annotated[int, Field(ge=1, le=2**20)]
+AutoRanks = Literal["auto"] | Ranks
+Counts = Annotated[list[PositiveInt], BeforeValidator(_split_commas)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Recompute = Literal["none", "selective", "full"]
 TrainOn = Literal["answers", "last_answer", "all"]
@@ -87,24 +91,40 @@ class ModelSection(Section):
 
 class DataSection(Section):
     train: Sources
-    """A JSON or JSON Lines file, a folder of them, a glob, or a list of these."""
+    """A file, folder or glob, a hub data set, the prefix of a `.bin` and `.idx` pair, `mock`, or a list of these."""
+    weights: Annotated[list[PositiveFloat], BeforeValidator(_split_commas)] | None = None
+    """Each source's share of the examples, one number for each entry of `data.train`. Default: its size."""
     val: Sources | None = None
     """Held-out data, given like `data.train`."""
     val_size: NonNegativeInt | Fraction = 0
-    """Rows to split off `data.train` as held-out data: a count, or a fraction (rounded up)."""
+    """Examples to split off `data.train` as held-out data: a count, or a fraction (rounded up)."""
+    test: Sources | None = None
+    """Data that is evaluated once, on the final model."""
+    test_size: NonNegativeInt | Fraction = 0
+    """Examples to split off `data.train` as test data."""
+    mode: Literal["auto", "rows", "windows"] = "auto"
+    """An example is a row, or a window of the documents laid end to end. `auto` takes windows for plain text."""
+    attend_across_documents: bool = True
+    """Whether a token in a window sees the documents before its own. If not, positions start again at each."""
     template: Literal["auto", "default", "alpaca", "chatml"] = "auto"
     """`auto` is the model's own chat template, or `alpaca` where it has none."""
+    date: datetime.date | None = None
+    """The date for a chat template that prints one. Default: the day on which the run starts."""
     seq_len: Annotated[int, Field(ge=2)] = 2048
-    """Tokens in the longest example. Longer rows are cut, and counted."""
+    """Tokens in a window, or in the longest row. Longer rows are cut, and counted."""
     train_on: TrainOn = "answers"
     """What the loss covers: every assistant turn, only the last one, or the prompts too."""
     shuffle: bool = True
-    """Take the rows in a new order each epoch. `false` keeps the order of the files."""
+    """Take the examples in a new order each epoch. `false` keeps the order of the files."""
 
     @model_validator(mode="after")
-    def _one_held_out_set(self) -> Self:
-        if self.val is not None and self.val_size:
-            raise ValueError("set data.val or data.val_size, not both")
+    def _sources_agree(self) -> Self:
+        for key in ("val", "test"):
+            if getattr(self, key) is not None and getattr(self, f"{key}_size"):
+                raise ValueError(f"set data.{key} or data.{key}_size, not both")
+        sources = 1 if isinstance(self.train, str) else len(self.train)
+        if self.weights is not None and len(self.weights) != sources:
+            raise ValueError(f"data.weights has {len(self.weights)} numbers, but data.train has {sources} sources")
         return self
 
 
@@ -159,7 +179,13 @@ class ScheduleSection(Section):
 
 class TrainSection(Section):
     batch_size: PositiveInt = 32
-    """Examples per optimizer step. The last step of an epoch takes what is left."""
+    """Examples per optimizer step, over all ranks."""
+    ramp_start: PositiveInt | None = None
+    """Start at this batch size, and rise to `train.batch_size`."""
+    ramp_increment: PositiveInt | None = None
+    """What each rise adds. Default: `train.ramp_start`."""
+    ramp_examples: PositiveInt | None = None
+    """The examples over which the batch size rises."""
     steps: PositiveInt | None = None
     """Optimizer steps. When set, it wins over `train.epochs`."""
     epochs: PositiveFloat = 1
@@ -174,10 +200,18 @@ class TrainSection(Section):
     """Steps between evaluations. Held-out data is always evaluated before the first step and after the last."""
     eval_batches: PositiveInt | None = None
     """Evaluate only this many batches of each held-out set."""
-    test_batches: None = None
-    """Reserved for a test split, which this version lacks."""
+    test_batches: PositiveInt | None = None
+    """Evaluate only this many batches of each test set."""
     keep_best: bool = False
     """Make `model/` the evaluated step with the lowest held-out loss, instead of the last step."""
+    profile_steps: Counts = []
+    """Steps of which every rank writes a profiler trace, into `traces/`."""
+
+    @model_validator(mode="after")
+    def _ramp_rises(self) -> Self:
+        if (self.ramp_start or 0) > self.batch_size:
+            raise ValueError("train.ramp_start is above train.batch_size: lower it")
+        return self
 
 
 class CheckpointSection(Section):
@@ -193,30 +227,42 @@ class ParallelSection(Section):
     recompute: Literal["auto"] | Recompute = "auto"
     """What the backward pass computes again: nothing, norms and activations, or whole layers."""
     shard: AutoRanks = "auto"
-    """Reserved: data-parallel ranks that share the weights."""
+    """Data-parallel ranks that divide the trained weights and the optimizer. `auto` takes the ranks that are left."""
     replicate: AutoRanks = "auto"
-    """Reserved: data-parallel ranks that copy the weights."""
+    """Data-parallel copies of that. `auto` takes the ranks that are left once `parallel.shard` is set."""
+    sharding: Literal["auto", "optimizer", "full"] = "auto"
+    """`optimizer` keeps gathered weights through a step; `full` gathers a layer at a time, a frozen base too."""
     tensor: Ranks = 1
-    """Reserved: tensor-parallel ranks."""
+    """Ranks that divide each matrix, the heads and the vocabulary."""
     sequence: bool = False
-    """Reserved: sequence parallelism within the tensor-parallel ranks."""
+    """Between their matrices, the tensor-parallel ranks divide the tokens."""
     ulysses: Ranks = 1
-    """Reserved: context-parallel ranks that exchange heads."""
+    """Context-parallel ranks that divide the tokens, and trade them for heads in attention."""
     ring: Ranks = 1
-    """Reserved: context-parallel ranks in a ring."""
+    """Context-parallel ranks that divide the tokens, and pass keys round a ring."""
     pipeline: Ranks = 1
-    """Reserved: pipeline stages."""
-    expert: Ranks = 1
-    """Reserved: expert-parallel ranks."""
+    """Ranks that divide the layers."""
+    pipeline_schedule: Literal["1f1b", "interleaved", "zero_bubble"] = "1f1b"
+    """The order of a pipeline's work."""
+    stage_layers: Counts | None = None
+    """Layers in each stage; stages go to the pipeline's ranks in turn. Default: even, allowing for the head."""
+    expert: Annotated[int, AfterValidator(_no_experts)] = 1
+    """Reserved for expert parallelism."""
+    offload_optimizer: bool = False
+    """Keep the fp32 weights, their gradients and Adam's state on the host, and update them there."""
+    offload_activations: bool = False
+    """Keep what the layers save for the backward pass on the host."""
 
 
 class LaunchSection(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` is the first CUDA device, or the CPU where there is none."""
+    """`auto` is CUDA, or the CPU where there is none."""
     nodes: Ranks = 1
-    """Reserved: machines."""
+    """Machines. More than one needs `torchrun` on each."""
     procs: AutoRanks = "auto"
-    """Reserved: processes per machine."""
+    """Ranks on each machine. `auto` is one for each GPU, one on a CPU, or what `torchrun` started."""
+    timeout: PositiveFloat = 1800
+    """Seconds that a rank waits for another within a step. Tokenizing, loading and saving have no limit."""
 
 
 class Job(Section):
@@ -243,6 +289,11 @@ class Job(Section):
             for key in ("keep_best", "eval_every"):
                 if getattr(self.train, key):
                     raise ValueError(f"train.{key} needs held-out data: set data.val or data.val_size")
+        if self.train.test_batches and self.data.test is None and not self.data.test_size:
+            raise ValueError("train.test_batches needs test data: set data.test or data.test_size")
+        ramp = (self.train.ramp_start, self.train.ramp_examples)
+        if any((*ramp, self.train.ramp_increment)) and not all(ramp):
+            raise ValueError("a batch-size ramp needs both train.ramp_start and train.ramp_examples")
         if self.schedule.min_lr > self.optimizer.lr:
             raise ValueError("schedule.min_lr is above optimizer.lr: lower it")
         return self

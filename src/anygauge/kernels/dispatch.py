@@ -4,6 +4,8 @@ import functools
 import importlib.util
 import os
 import shutil
+import sysconfig
+from pathlib import Path
 
 import torch
 
@@ -14,6 +16,7 @@ def use_triton(device: torch.device) -> bool:
 
 @functools.cache
 def _triton_works() -> bool:
-    # Triton builds its launchers with the C compiler, which slim container images lack.
+    # Triton builds its launchers with a C compiler and Python's headers, which slim container images lack.
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    return bool(compiler) and importlib.util.find_spec("triton") is not None
+    headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    return bool(compiler) and headers and importlib.util.find_spec("triton") is not None

@@ -3,6 +3,8 @@
 Each chunk's gradient is computed while its logits are at hand, which spares the backward pass a second product.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,14 +13,33 @@ from torch import Tensor
 from anygauge.kernels import dispatch
 from anygauge.kernels.matmul import product
 
+Gather = Callable[[Tensor], Tensor]
 
-def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, expected_gradient: float = 1.0) -> Tensor:
+
+@dataclass(frozen=True)
+class SharedVocabulary:
+    largest_part: int  # every rank must cut the tokens into the same chunks
+    gather: Gather  # joins the ranks' tensors along their first dimension
+
+
+def head_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    expected_gradient: float = 1.0,
+    shared: SharedVocabulary | None = None,
+) -> Tensor:
     """The summed loss of `targets` [tokens] under the logits `hidden @ weight.T`, in fp32.
 
     `expected_gradient` is the factor that the caller will put on the result. It is applied before the gradients are
     rounded to the compute type, which is what keeps small fp16 gradients from vanishing.
+
+    Where ranks share the vocabulary, `weight` is this rank's rows and targets count from its first row. Each rank
+    gets the whole loss, and its part of `hidden`'s gradient.
     """
-    return _HeadLoss.apply(hidden, weight, targets, expected_gradient, torch.is_grad_enabled())
+    size = chunk_tokens(weight.shape[0] if shared is None else shared.largest_part, hidden.device)
+    gather = shared and shared.gather
+    return _HeadLoss.apply(hidden, weight, targets, expected_gradient, size, gather, torch.is_grad_enabled())
 
 
 def chunk_tokens(vocabulary: int, device: torch.device) -> int:
@@ -26,34 +47,57 @@ def chunk_tokens(vocabulary: int, device: torch.device) -> int:
     return max(64, (2**24 if device.type == "cpu" else 2**28) // vocabulary // 64 * 64)
 
 
-def _cross_entropy(logits: Tensor, targets: Tensor, factor: float | None) -> tuple[Tensor, Tensor]:
+def _cross_entropy(
+    logits: Tensor, targets: Tensor, factor: float | None, gather: Gather | None
+) -> tuple[Tensor, Tensor]:
     """Each token's loss and, given a factor, the gradient of `factor * loss`. Overwrites the logits."""
     if dispatch.use_triton(logits.device):
-        from anygauge.kernels.triton.cross_entropy import cross_entropy
+        from anygauge.kernels.triton import cross_entropy
 
-        return cross_entropy(logits, targets, factor), logits
+        lse, chosen = _over_ranks(cross_entropy.statistics(logits, targets), gather)
+        if factor is not None:
+            cross_entropy.write_gradient(logits, targets, lse, factor)
+        return lse - chosen, logits
     scores = logits.float()
-    scores -= scores.amax(1, keepdim=True)
-    chosen = scores.gather(1, targets[:, None])
-    total = scores.exp_().sum(1, keepdim=True)
+    columns = targets.clamp(0, scores.shape[1] - 1)[:, None]
+    here = columns[:, 0] == targets
+    chosen, highest = scores.gather(1, columns)[:, 0] * here, scores.amax(1)
+    total = scores.sub_(highest[:, None]).exp_().sum(1)
+    lse, chosen = _over_ranks(torch.stack((total.log() + highest, chosen)), gather)
     if factor is not None:
-        scores.mul_(factor / total).scatter_add_(1, targets[:, None], torch.full_like(total, -factor))
+        scores.mul_(factor * (highest - lse).exp()[:, None]).scatter_add_(1, columns, -factor * here[:, None].float())
         logits = scores.to(logits.dtype)
-    return total.log() - chosen, logits
+    return lse - chosen, logits
+
+
+def _over_ranks(statistics: Tensor, gather: Gather | None) -> tuple[Tensor, Tensor]:
+    """From [2, tokens]: the log-sum-exp of this rank's logits, and the target's logit or 0 where it is elsewhere."""
+    if gather is None:
+        return statistics[0], statistics[1]
+    everyones = gather(statistics[None])
+    return everyones[:, 0].logsumexp(0), everyones[:, 1].sum(0)
 
 
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, factor: float, training: bool) -> Tensor:
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        factor: float,
+        size: int,
+        gather: Gather | None,
+        training: bool,
+    ) -> Tensor:
         dhidden = torch.empty_like(hidden) if training else None
         dweight = torch.zeros_like(weight, dtype=torch.float32) if training and ctx.needs_input_grad[1] else None
         head = weight.to(hidden.dtype)
         loss = hidden.new_zeros((), dtype=torch.float32)
-        size = chunk_tokens(weight.shape[0], hidden.device)
         for start in range(0, hidden.shape[0], size):
             chunk = slice(start, start + size)
             x = hidden[chunk]
-            losses, dlogits = _cross_entropy(product(x, head), targets[chunk], factor if training else None)
+            losses, dlogits = _cross_entropy(product(x, head), targets[chunk], factor if training else None, gather)
             loss += losses.sum()
             if dhidden is not None:
                 dhidden[chunk] = product(dlogits, head.T)
@@ -70,4 +114,4 @@ class _HeadLoss(torch.autograd.Function):
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
         dhidden, dweight = ctx.saved_tensors
         rest = dloss / ctx.factor
-        return dhidden.mul_(rest), None if dweight is None else dweight.mul_(rest), None, None, None
+        return dhidden.mul_(rest), None if dweight is None else dweight.mul_(rest), None, None, None, None, None

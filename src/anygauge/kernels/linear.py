@@ -1,12 +1,8 @@
-"""A projection, plain or with fused LoRA, and its backward pass.
-
-Both take an optional `rebuild`: a function that computes the input again. With it the input is not kept for the
-backward pass, which is how selective recomputation saves memory.
-"""
+"""A projection, plain or with fused LoRA, and its backward pass."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,7 +10,16 @@ from torch import Tensor
 
 from anygauge.kernels.matmul import add_product, product
 
-Rebuild = Callable[[], Tensor] | None
+# Weight gradients that are still to be computed. A zero-bubble pipeline runs them when a rank would otherwise wait.
+Postponed = list[Callable[[], None]]
+
+
+@dataclass(frozen=True)
+class Rebuild:
+    """How to compute a projection's input again, from a tensor that is kept anyway: selective recomputation."""
+
+    function: Callable[[Tensor], Tensor]
+    source: Tensor
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,11 @@ class LoraLayout:
         return blocks
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, rebuild: Rebuild = None) -> Tensor:
-    return _Linear.apply(x, weight, bias, rebuild)
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, rebuild: Rebuild | None = None, postponed: Postponed | None = None
+) -> Tensor:
+    later = None if postponed is None else (postponed, weight)
+    return _Linear.apply(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype), rebuild, later)
 
 
 def lora_linear(
@@ -48,23 +56,39 @@ def lora_linear(
     b: Tensor,
     layout: LoraLayout,
     dropout: float = 0.0,
-    rebuild: Rebuild = None,
+    rebuild: Rebuild | None = None,
 ) -> Tensor:
     """`x W' + bias + scale * dropout(x) A' B'`, for a frozen weight and bias."""
-    return _LoraLinear.apply(x, weight, bias, a, b, layout, dropout, rebuild)
+    return _LoraLinear.apply(x, weight, bias, a.to(x.dtype), b.to(x.dtype), layout, dropout, rebuild)
 
 
-def _input(ctx: Any, kept: Tensor | None) -> Tensor:
-    rebuild, ctx.rebuild = ctx.rebuild, None  # lets go of the tensors that the function holds
-    return rebuild() if kept is None else kept
+def _keep(ctx: Any, x: Tensor, rebuild: Rebuild | None) -> Tensor:
+    ctx.rebuild = rebuild and rebuild.function
+    return x if rebuild is None else rebuild.source
+
+
+def _input(ctx: Any, kept: Tensor) -> Tensor:
+    return kept if ctx.rebuild is None else ctx.rebuild(kept)
+
+
+@torch.no_grad()
+def _add_gradient(parameter: Tensor, dy: Tensor, x: Tensor) -> None:
+    gradient = dy.T @ x
+    parameter.grad = gradient.to(parameter.dtype) if parameter.grad is None else parameter.grad.add_(gradient)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rebuild: Rebuild) -> Tensor:
-        trains = ctx.needs_input_grad[1]
-        ctx.rebuild = rebuild if trains else None
-        ctx.save_for_backward(x if trains and rebuild is None else None, weight)
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        rebuild: Rebuild | None,
+        later: tuple[Postponed, Tensor] | None,
+    ) -> Tensor:
+        ctx.later = later
+        ctx.save_for_backward(_keep(ctx, x, rebuild) if ctx.needs_input_grad[1] else None, weight)
         y = product(x, weight)
         return y if bias is None else y.add_(bias)
 
@@ -72,9 +96,14 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         dx = product(dy, weight.T) if ctx.needs_input_grad[0] else None
-        dweight = dy.T @ _input(ctx, x) if ctx.needs_input_grad[1] else None
+        dweight = None
+        if ctx.needs_input_grad[1] and ctx.later is None:
+            dweight = dy.T @ _input(ctx, x)
+        elif ctx.needs_input_grad[1]:
+            postponed, parameter = ctx.later
+            postponed.append(partial(_add_gradient, parameter, dy, _input(ctx, x)))
         dbias = dy.sum(0) if ctx.needs_input_grad[2] else None
-        return dx, dweight, dbias, None
+        return dx, dweight, dbias, None, None
 
 
 class _LoraLinear(torch.autograd.Function):
@@ -90,7 +119,7 @@ class _LoraLinear(torch.autograd.Function):
         b: Tensor,
         layout: LoraLayout,
         dropout: float,
-        rebuild: Rebuild,
+        rebuild: Rebuild | None,
     ) -> Tensor:
         dropped, mask = torch.native_dropout(x, dropout, True) if dropout else (x, None)
         low = dropped @ a.T  # [tokens, adapters x rank]
@@ -99,8 +128,8 @@ class _LoraLinear(torch.autograd.Function):
         for columns, ranks, rows in layout.blocks:
             y[:, columns].addmm_(low[:, ranks], b[rows].T, beta=0, alpha=layout.scale)
         y = add_product(y, x, weight)
-        ctx.layout, ctx.dropout, ctx.rebuild = layout, dropout, rebuild
-        ctx.save_for_backward(x if rebuild is None else None, weight, a, b, low, mask)
+        ctx.layout, ctx.dropout = layout, dropout
+        ctx.save_for_backward(_keep(ctx, x, rebuild), weight, a, b, low, mask)
         return y if bias is None else y.add_(bias)
 
     @staticmethod

@@ -68,6 +68,10 @@ class Adapter:
         return cls(source, config, files, names)
 
     @property
+    def base_record(self) -> dict[str, Any]:
+        return read_base_record(self.source)
+
+    @property
     def shapes(self) -> dict[str, Shape]:
         return {name: self.files.shapes[stored] for name, stored in self.stored_names.items()}
 
@@ -90,6 +94,13 @@ class Adapter:
                 )
         # Names that the job gives are kept, and checked against the adapter's tensors once the model is built.
         return found.model_copy(update=asked.model_dump(include={"targets", "extra_modules"}, exclude_unset=True))
+
+
+def read_base_record(adapter: Source) -> dict[str, Any]:
+    record = read_json_object(adapter.folder / BASE_RECORD) if adapter.has(BASE_RECORD) else {}
+    if record.get("format", BASE_RECORD_FORMAT) > BASE_RECORD_FORMAT:
+        raise InputError(f"{adapter.name} was written by a newer anygauge. Upgrade to open it.")
+    return record
 
 
 def adapter_config(model: Decoder, lora: LoraSection, base: Source) -> dict[str, Any]:

@@ -31,5 +31,14 @@ class Architecture:
         return len(self.windows)
 
     @property
+    def layer_weights(self) -> int:
+        """In one layer's matrices."""
+        return self.hidden * (sum(self.qkv_widths) + self.qkv_widths[0] + 3 * self.intermediate)
+
+    @property
+    def head_cost_in_layers(self) -> float:
+        return self.vocabulary * self.hidden / self.layer_weights
+
+    @property
     def qkv_widths(self) -> tuple[int, int, int]:
         return self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from anygauge.kernels.attention import causal_attention, packed_attention
+from anygauge.kernels.attention import causal_attention
 from anygauge.kernels.linear import Rebuild
 from anygauge.kernels.rope import rotate
 from anygauge.models.architecture import Architecture
 from anygauge.models.layers import Norm, Projection
 from anygauge.models.pack import Pack
+from anygauge.parallel.context import context_attention
+from anygauge.parallel.mesh import Mesh
 
 
 class KvCache:
@@ -42,20 +44,23 @@ class Context:
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: Architecture, layer: int) -> None:
+    def __init__(self, shape: Architecture, layer: int, mesh: Mesh) -> None:
         super().__init__()
-        name = f"model.layers.{layer}.self_attn"
-        self.layer, self.window, self.head_size = layer, shape.windows[layer], shape.head_size
-        self.heads = [shape.heads, shape.kv_heads, shape.kv_heads]
-        widths = dict(zip(("q_proj", "k_proj", "v_proj"), shape.qkv_widths, strict=True))
+        name, std = f"model.layers.{layer}.self_attn", shape.init_std
+        self.layer, self.window, self.head_size, self.mesh = layer, shape.windows[layer], shape.head_size, mesh
+        self.heads = [heads // mesh.tensor.size for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
+        q, k, v = shape.qkv_widths
+        widths: dict[str, tuple[int, ...]] = {"q_proj": (q,), "k_proj": (k,), "v_proj": (v,)}
         if shape.packed_qkv_name:
-            widths = {shape.packed_qkv_name: sum(shape.qkv_widths)}
-        self.qkv = Projection(name, shape.hidden, widths, shape.qkv_bias, shape.init_std)
-        self.output = Projection(name, shape.qkv_widths[0], {"o_proj": shape.hidden}, shape.output_bias, shape.init_std)
-        self.q_norm = Norm(f"{name}.q_norm", shape.head_size, shape.norm_eps) if shape.qk_norm else None
-        self.k_norm = Norm(f"{name}.k_norm", shape.head_size, shape.norm_eps) if shape.qk_norm else None
+            widths = {shape.packed_qkv_name: (q, k, v)}
+        self.qkv = Projection(name, shape.hidden, widths, shape.qkv_bias, std, mesh)
+        self.output = Projection(name, q, {"o_proj": (shape.hidden,)}, shape.output_bias, std, mesh, splits_input=True)
+        self.q_norm, self.k_norm = (
+            Norm(f"{name}.{norm}", shape.head_size, shape.norm_eps, sees_part=True) if shape.qk_norm else None
+            for norm in ("q_norm", "k_norm")
+        )
 
-    def forward(self, x: Tensor, rebuild: Rebuild, context: Context) -> Tensor:
+    def forward(self, x: Tensor, rebuild: Rebuild | None, context: Context) -> Tensor:
         q, k, v = self.qkv(x, rebuild).unflatten(1, (-1, self.head_size)).split(self.heads, dim=1)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
@@ -64,6 +69,5 @@ class Attention(nn.Module):
         if isinstance(sequence, KvCache):
             mixed = causal_attention(q, *sequence.extend(self.layer, k, v), self.window)
         else:
-            # As a view, v would keep the unrotated q and k alive until the backward pass.
-            mixed = packed_attention(q, k, v.contiguous(), sequence.offsets, sequence.lengths, self.window)
+            mixed = context_attention(q, k, v, sequence.offsets, sequence.lengths, self.window, self.mesh)
         return self.output(mixed.flatten(1))

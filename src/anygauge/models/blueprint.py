@@ -10,8 +10,9 @@ from anygauge.models.adapter import ADAPTER_CONFIG, Adapter
 from anygauge.models.config import read_config
 from anygauge.models.decoder import Decoder
 from anygauge.models.families import Family
-from anygauge.models.lora import apply_lora, unties_head
+from anygauge.models.lora import apply_lora, check_names, unties_head
 from anygauge.models.source import Source
+from anygauge.parallel.mesh import ALONE, Mesh
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Blueprint:
     source: Source
     config: dict[str, Any]  # config.json with the job's overrides
     published_config: dict[str, Any]
+    generation_config: dict[str, Any]
     family: Family
     pretrained: bool
     tokenizer_source: Source
@@ -41,21 +43,29 @@ class Blueprint:
         tokenizer = source
         if model.tokenizer is not None:
             tokenizer = Source.find(model.tokenizer, "model.tokenizer")
-        elif adapter is not None and (adapter.source.has("tokenizer.json") or adapter.source.has("tokenizer.model")):
+        elif adapter is not None and adapter.source.has_tokenizer:
             tokenizer = adapter.source
-        return cls(source, config, published, family, model.init == "pretrained", tokenizer, lora, adapter)
+        generation = _generation_config(config, [adapter.source, source] if adapter else [source])
+        return cls(source, config, published, generation, family, model.init == "pretrained", tokenizer, lora, adapter)
 
-    def generation_config(self) -> dict[str, Any]:
-        for source in (self.adapter.source if self.adapter else self.source, self.source):
-            if source.has("generation_config.json"):
-                return read_json_object(source.folder / "generation_config.json")
-        return {key: self.config[key] for key in ("bos_token_id", "eos_token_id") if key in self.config}
-
-    def build(self) -> Decoder:
-        """The decoder on the meta device, with only the trained parameters requiring gradients."""
+    def build(self, mesh: Mesh = ALONE, layers: range | None = None) -> Decoder:
+        """The decoder, or a rank's stage of it, on the meta device. Only trained parameters require gradients."""
         shape = self.family.architecture()
         if self.lora is None:
-            return Decoder(shape)
-        model = Decoder(replace(shape, tied=shape.tied and not unties_head(self.lora)))
+            return Decoder(shape, mesh, layers)
+        model = Decoder(replace(shape, tied=shape.tied and not unties_head(self.lora)), mesh, layers)
+        if layers is None:
+            check_names(model, self.lora)
         apply_lora(model, self.lora)
         return model
+
+    def build_stages(self, mesh: Mesh) -> dict[int, Decoder]:
+        stages = mesh.layout.stages_of(mesh.pipeline.rank)
+        return {number: self.build(mesh, layers) for number, layers in stages.items()}
+
+
+def _generation_config(config: dict[str, Any], sources: list[Source]) -> dict[str, Any]:
+    for source in sources:
+        if source.has("generation_config.json"):
+            return read_json_object(source.folder / "generation_config.json")
+    return {key: config[key] for key in ("bos_token_id", "eos_token_id") if key in config}

@@ -1,24 +1,22 @@
 """The gated feed-forward network."""
 
-from functools import partial
-
 from torch import Tensor, nn
 
 from anygauge.kernels.linear import Rebuild
 from anygauge.kernels.swiglu import swiglu
 from anygauge.models.architecture import Architecture
 from anygauge.models.layers import Projection
+from anygauge.parallel.mesh import Mesh
 
 
 class FeedForward(nn.Module):
-    def __init__(self, shape: Architecture, layer: int) -> None:
+    def __init__(self, shape: Architecture, layer: int, mesh: Mesh) -> None:
         super().__init__()
-        name = f"model.layers.{layer}.mlp"
-        widths = {"gate_proj": shape.intermediate, "up_proj": shape.intermediate}
-        self.gate_up = Projection(name, shape.hidden, widths, shape.mlp_bias, shape.init_std)
-        self.down = Projection(name, shape.intermediate, {"down_proj": shape.hidden}, shape.mlp_bias, shape.init_std)
+        name, width, common = f"model.layers.{layer}.mlp", shape.intermediate, (shape.mlp_bias, shape.init_std, mesh)
+        self.gate_up = Projection(name, shape.hidden, {"gate_proj": (width,), "up_proj": (width,)}, *common)
+        self.down = Projection(name, width, {"down_proj": (shape.hidden,)}, *common, splits_input=True)
 
-    def forward(self, x: Tensor, rebuild: Rebuild) -> Tensor:
+    def forward(self, x: Tensor, rebuild: Rebuild | None) -> Tensor:
         """When the input is to be rebuilt in the backward pass, so is the activation."""
-        activate = partial(swiglu, self.gate_up(x, rebuild))
-        return self.down(activate(), activate if rebuild else None)
+        gate_up = self.gate_up(x, rebuild)
+        return self.down(swiglu(gate_up), rebuild and Rebuild(swiglu, gate_up))

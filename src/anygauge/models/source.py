@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from anygauge.job.errors import InputError, first_line
+from anygauge.job.places import user_path
 
 RUN_RECORD = "run.json"
 RUN_MODEL = "model"
@@ -15,6 +16,7 @@ _SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "adapter_config.json",
+    "base_model.json",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -35,7 +37,7 @@ class Source:
     @classmethod
     def find(cls, name: str, key: str, revision: str | None = None) -> Self:
         """Fetches the small files only. `key` is the setting that an error should name."""
-        path = Path(name).expanduser()
+        path = user_path(name)
         if (path / RUN_RECORD).is_file():
             path /= RUN_MODEL
             if not path.is_dir():
@@ -51,6 +53,10 @@ class Source:
 
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file()
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.has("tokenizer.json") or self.has("tokenizer.model")
 
     def fetch(self, files: list[str], key: str) -> None:
         """Downloads those of the files that the hub has and the cache lacks."""

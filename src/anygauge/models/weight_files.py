@@ -1,6 +1,5 @@
 """Hugging Face weight files, read one tensor at a time. Nothing in them is executed."""
 
-import hashlib
 import pickle
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from anygauge.job.documents import read_json_object
 from anygauge.job.errors import InputError, first_line
+from anygauge.job.places import sampled_hash
 from anygauge.models.source import Source
 from anygauge.parallel.placement import Piece, Shape
 
@@ -21,7 +21,6 @@ MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 
 # Mapped pages count as the process's memory until the file is closed.
 _BYTES_BEFORE_REOPENING = 64 * 2**20
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 class WeightFiles:
@@ -72,15 +71,7 @@ class WeightFiles:
         self._open = None
 
     def fingerprint(self) -> str:
-        """Tells one set of weights from another by samples, since reading every byte would double the load time."""
-        digest = hashlib.sha256()
-        for path in self.paths:
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                    file.seek(offset)
-                    digest.update(file.read(_SAMPLE_BYTES))
-        return digest.hexdigest()
+        return sampled_hash(self.paths)
 
 
 def _map(path: Path) -> Any:

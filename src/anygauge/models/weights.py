@@ -1,17 +1,16 @@
 """Where each piece of a model gets its first value: an adapter, the published files, or the random generator."""
 
 import re
-from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from anygauge.job.errors import InputError
 from anygauge.models.blueprint import Blueprint
 from anygauge.models.decoder import EMBEDDING, HEAD, Decoder
 from anygauge.models.random_weights import fill_random
 from anygauge.models.weight_files import MODEL_FILES, WeightFiles
-from anygauge.parallel.placement import Init, Piece, Shape, placed_parameters, trained_shapes
+from anygauge.parallel.placement import Init, Piece, Placement, Shape, placed_parameters, trained_shapes
 
 BASE_WEIGHTS = "the model's weights"
 
@@ -37,21 +36,35 @@ class StartingWeights:
             "the adapter's weights": self._adapter.files.fingerprint() if self._adapter else None,
         }
 
-    def load(self, frozen_only: bool = False) -> None:
-        """Fill the allocated model, tensor by tensor."""
-        for parameter, placement in placed_parameters(self._model):
+    def adapter_had_another_base(self) -> bool:
+        """As far as the adapter has a record of its base."""
+        record = self._adapter.base_record if self._adapter else {}
+        return bool(record) and record.get("weights") != self.fingerprints()[BASE_WEIGHTS]
+
+    def load(self, allocated: nn.Module, frozen_only: bool = False) -> None:
+        """Fill the model, or a rank's share of it, piece by piece."""
+        for parameter, placement in placed_parameters(allocated):
             if not (frozen_only and parameter.requires_grad):
                 for piece, view in placement.split(parameter):
-                    self.fill(view, piece, placement.init)
+                    self._fill(view, piece, placement.init)
+        self.close()
+
+    def read(self, placement: Placement, with_adapter: bool = True) -> Tensor:
+        """In fp32, on the host."""
+        values = torch.empty(placement.shape, dtype=torch.float32)
+        for piece, view in placement.split(values):
+            self._fill(view, piece, placement.init, with_adapter)
+        return values
+
+    def close(self) -> None:
         if self._base is not None:
             self._base.close()
 
-    def pieces(self) -> Iterator[tuple[Piece, Init]]:
-        for _, placement in placed_parameters(self._model):
-            for piece in placement.pieces:
-                yield piece, placement.init
+    def logical_tensors(self) -> dict[str, Placement]:
+        placements = (placement for _, placement in placed_parameters(self._model))
+        return {piece.name: Placement((piece,), each.init) for each in placements for piece in each.pieces}
 
-    def fill(self, out: Tensor, piece: Piece, init: Init, with_adapter: bool = True) -> Tensor:
+    def _fill(self, out: Tensor, piece: Piece, init: Init, with_adapter: bool = True) -> Tensor:
         if with_adapter and self._adapter is not None and piece.name in self._adapter.stored_names:
             return out.copy_(self._adapter.files.read(self._adapter.stored_names[piece.name], piece))
         name = self._base_name(piece.name)
@@ -73,7 +86,7 @@ class StartingWeights:
 
     def _check_base(self, base: WeightFiles) -> None:
         source = self._blueprint.source.name
-        wanted = {self._base_name(piece.name): piece.full_shape for piece, _ in self.pieces()}
+        wanted = {self._base_name(name): placement.shape for name, placement in self.logical_tensors().items()}
         wanted = {name: shape for name, shape in wanted.items() if ".lora_" not in name}
         stored = {name: shape for name, shape in base.shapes.items() if not self._is_spare(name)}
         stored_twice = self._model.shape.tied and {_EMBEDDING_WEIGHT, _HEAD_WEIGHT} <= stored.keys()

@@ -2,16 +2,17 @@
 
 A logical tensor has its Hugging Face name and whole shape, whatever the layout. A parameter stacks pieces of such
 tensors along its first dimension. Initialisation, loading, LoRA, checkpoints and export go through pieces only, so none
-of them knows what is fused or which process holds what. In one process each piece is its whole tensor.
+of them knows what is fused or which process holds what.
 """
 
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import torch
 from torch import Tensor, nn
+
+from anygauge.parallel.mesh import Mesh
 
 Shape = tuple[int, ...]
 
@@ -37,6 +38,12 @@ class Piece:
     def module(self) -> str:
         return self.name.rpartition(".")[0]
 
+    def narrow(self, dimension: int, start: int, size: int) -> Self:
+        """A part of this box, with `start` counted from the box's own."""
+        starts, sizes = list(self.start), list(self.shape)
+        starts[dimension], sizes[dimension] = starts[dimension] + start, size
+        return replace(self, start=tuple(starts), shape=tuple(sizes))
+
     def overlap(self, other: "Piece") -> "Piece | None":
         start = tuple(map(max, self.start, other.start))
         shape = tuple(min(a.stop, b.stop) - low for a, b, low in zip(self.box, other.box, start, strict=True))
@@ -57,20 +64,43 @@ class Init:
 
 @dataclass(frozen=True)
 class Placement:
+    """`copied_over` names the mesh's groups whose ranks hold these same pieces. `summed_over` names those of them in
+    which each rank computes only a part of the gradient. The data-parallel groups are FSDP2's, and are in neither.
+    """
+
     pieces: tuple[Piece, ...]
     init: Init
+    copied_over: tuple[str, ...] = ()
+    summed_over: tuple[str, ...] = ()
 
     @property
     def shape(self) -> Shape:
         return (sum(piece.shape[0] for piece in self.pieces), *self.pieces[0].shape[1:])
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
     def split(self, stored: Tensor) -> Iterator[tuple[Piece, Tensor]]:
         """Views of each piece in the parameter, or in anything of its shape: its gradient, an Adam moment."""
-        return zip(self.pieces, stored.detach().split([piece.shape[0] for piece in self.pieces]), strict=True)
+        views = local(stored).split([piece.shape[0] for piece in self.pieces]) if self.pieces else ()
+        return zip(self.pieces, views, strict=True)
+
+    def rows(self, start: int, stop: int) -> Self:
+        """The placement of these rows of the parameter."""
+        kept, first = [], 0
+        for piece in self.pieces:
+            low, high = max(start - first, 0), min(stop - first, piece.shape[0])
+            if low < high:
+                kept.append(piece.narrow(0, low, high - low))
+            first += piece.shape[0]
+        return replace(self, pieces=tuple(kept))
+
+    def is_first_copy(self, mesh: Mesh) -> bool:
+        """Of the ranks that hold these pieces, one counts them in the gradient norm and saves them."""
+        return all(getattr(mesh, group).rank == 0 for group in ("replicate", *self.copied_over))
+
+
+def local(stored: Tensor) -> Tensor:
+    """This rank's values. FSDP2 wraps them in a DTensor, and may move them, so the result is not to be kept."""
+    values: Tensor = getattr(stored, "_local_tensor", stored)
+    return values.detach()
 
 
 class PlacedModule(nn.Module):
@@ -81,30 +111,22 @@ class PlacedModule(nn.Module):
         # Kept beside the parameters and not on them, because giving a parameter storage replaces the object.
         self.placements: dict[str, Placement] = {}
 
-    def declare(self, name: str, pieces: list[Piece], init: Init) -> None:
-        self.placements[name] = Placement(tuple(pieces), init)
-        setattr(self, name, nn.Parameter(torch.empty(self.placements[name].shape, device="meta")))
+    def declare(self, name: str, placement: Placement) -> None:
+        self.placements[name] = placement
+        setattr(self, name, nn.Parameter(torch.empty(placement.shape, device="meta")))
 
 
-def placed_parameters(model: nn.Module) -> Iterator[tuple[nn.Parameter, Placement]]:
-    for module in model.modules():
-        if isinstance(module, PlacedModule):
-            for name, placement in module.placements.items():
-                yield getattr(module, name), placement
+Placed = list[tuple[nn.Parameter, Placement]]
 
 
-def trained_parameters(model: nn.Module) -> list[tuple[nn.Parameter, Placement]]:
+def placed_parameters(model: nn.Module) -> Placed:
+    modules = (module for module in model.modules() if isinstance(module, PlacedModule))
+    return [(getattr(module, name), placement) for module in modules for name, placement in module.placements.items()]
+
+
+def trained_parameters(model: nn.Module) -> Placed:
     return [(parameter, placement) for parameter, placement in placed_parameters(model) if parameter.requires_grad]
 
 
 def trained_shapes(model: nn.Module) -> dict[str, Shape]:
     return {piece.name: piece.full_shape for _, placement in trained_parameters(model) for piece in placement.pieces}
-
-
-def allocate(model: nn.Module, device: torch.device, frozen_dtype: torch.dtype) -> None:
-    """Give every parameter unfilled storage. Trained ones are fp32, or small updates would be rounded away."""
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            dtype = torch.float32 if parameter.requires_grad else frozen_dtype
-            storage = torch.empty(parameter.shape, dtype=dtype, device=device)
-            setattr(module, name, nn.Parameter(storage, parameter.requires_grad))

@@ -44,6 +44,7 @@ class Chat:
 
     def stream(self, text: str) -> Iterator[str]:
         """The answer as it is written."""
+        text = text.encode(errors="replace").decode()  # a terminal in another encoding leaves half characters
         conversation = [*self._conversation, Message("user", text)]
         prompt = self._prompt(conversation)
         # A continued text keeps the space before its first word, which is lost when that word is decoded alone.

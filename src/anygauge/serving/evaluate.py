@@ -1,16 +1,20 @@
 """Scores a saved model on its run's held-out data, or on other files."""
 
-from pathlib import Path
+from typing import Any
 
 from anygauge.checkpoint.run_folder import Record, RunFolder
-from anygauge.data.dataset import Dataset, load_datasets, load_val_files
+from anygauge.data.examples import Examples
+from anygauge.data.rows import Rows
+from anygauge.data.sources import find_sources
 from anygauge.devices.device import choose_compute
 from anygauge.job.errors import InputError
 from anygauge.job.load import Overrides, build_job, parse_overrides
+from anygauge.job.places import user_path
 from anygauge.job.schema import Job
 from anygauge.serving.saved_model import SavedModel
-from anygauge.training.evaluation import Score, evaluated_rows, score
-from anygauge.training.inputs import TRAINING_DATA
+from anygauge.training.engine import Engine
+from anygauge.training.evaluation import Score, first_batches, score
+from anygauge.training.inputs import TRAINING_DATA, data_reader
 from anygauge.training.memory import fastest_tokens
 from anygauge.training.reporter import Reporter
 from anygauge.training.summary import warn_of_cut_rows
@@ -18,6 +22,8 @@ from anygauge.training.summary import warn_of_cut_rows
 _KEYS = (
     "data.val",
     "data.seq_len",
+    "data.mode",
+    "data.attend_across_documents",
     "data.template",
     "data.train_on",
     "train.precision",
@@ -29,45 +35,51 @@ _KEYS = (
 
 
 def evaluate(name: str, overrides: Overrides, reporter: Reporter) -> dict[str, Score]:
-    record = RunFolder(Path(name).expanduser()).read_record()
+    record = RunFolder(user_path(name)).read_record()
     saved = SavedModel.find(name)
     job = _job(name, record, overrides)
     datasets = _held_out(job, record, saved, reporter)
     compute = choose_compute(job.launch, job.train.precision)
     for note in compute.notes:
         reporter.note(note)
-    model = saved.load(compute)
+    engine = Engine({0: saved.load(compute)})
     budget = fastest_tokens(compute) if job.parallel.micro_batch_tokens == "auto" else job.parallel.micro_batch_tokens
-    return {dataset.name: score(model, dataset, evaluated_rows(dataset, job.train), budget) for dataset in datasets}
+    batches, batch_size = job.train.eval_batches, job.train.batch_size
+    scores: dict[str, Score] = {}
+    for each in datasets:
+        label = f"{each.name} (test)" if each.name in scores else each.name
+        scores[label] = score(engine, each, first_batches(each, batches, batch_size), budget)
+    return scores
 
 
 def _job(name: str, record: Record | None, overrides: Overrides) -> Job:
     changed = parse_overrides(overrides)
     values = record.job.model_dump() if record else {"model": {"source": name}, "data": {"train": "none"}}
     # The device and the shortened evaluation were the training run's choices, not this command's.
-    fresh = {"launch.device": "auto", "train.eval_batches": None} | (
-        {"data.val_size": 0} if "data.val" in changed else {}
-    )
+    fresh: dict[str, Any] = {"launch.device": "auto", "train.eval_batches": None, "train.test_batches": None}
+    if "data.val" in changed:
+        fresh |= {"data.val_size": 0, "data.test": None, "data.test_size": 0}
     job = build_job(values, fresh | changed)
     for key in changed:
         if key not in _KEYS:
             raise InputError(f"{key} has no effect on eval. It takes {', '.join(_KEYS)}.")
-    if job.data.val is None and not job.data.val_size:
+    if not (job.data.val or job.data.val_size or job.data.test or job.data.test_size):
         raise InputError(f"{name} has no held-out data. Name some: data.val=rows.jsonl")
     return job
 
 
-def _held_out(job: Job, record: Record | None, saved: SavedModel, reporter: Reporter) -> list[Dataset]:
-    template, vocabulary = saved.template(job.data.template), saved.model.shape.vocabulary
-    if record is None or not job.data.val_size:
-        held_out = load_val_files(job.data, template, vocabulary, reporter.tokenizing)
-        for dataset in held_out:
-            warn_of_cut_rows(dataset.files[0], reporter)
-        return held_out
-    datasets = load_datasets(job.data, job.train.seed, template, vocabulary, reporter.tokenizing)
+def _held_out(job: Job, record: Record | None, saved: SavedModel, reporter: Reporter) -> list[Examples]:
+    data, reader = job.data, data_reader(job.data, saved.blueprint, reporter)
+    if record is None or not (data.val_size or data.test_size):
+        named = {"data.val": data.val, "data.test": data.test}
+        sets = [each for key in named for each in reader.separate_sets(find_sources(named[key], key), key)]
+        for file in (file for each in sets if isinstance(each, Rows) for file in each.files):
+            warn_of_cut_rows(file, reporter)
+        return sets
+    datasets = reader.datasets(job.train.seed)
     if datasets.train.fingerprint() != record.fingerprints[TRAINING_DATA]:
         raise InputError(
             "The run's held-out split can't be made again, because its data or the data settings differ now; "
             "a new split could hold rows that it trained on. Name other data: data.val=rows.jsonl"
         )
-    return datasets.held_out
+    return datasets.held_out + datasets.test

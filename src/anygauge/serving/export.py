@@ -11,9 +11,9 @@ from torch import Tensor
 from anygauge.checkpoint.hugging_face import write_model
 from anygauge.devices.device import DTYPES
 from anygauge.job.errors import InputError
-from anygauge.job.places import atomic_folder
+from anygauge.job.places import atomic_folder, new_files
 from anygauge.serving.saved_model import SavedModel
-from anygauge.training.model_folder import MODEL_CARD, write_tokenizer
+from anygauge.training.model_folder import MODEL_CARD, eos_id, write_tokenizer
 from anygauge.training.reporter import Reporter
 
 _SPELLINGS = {"float32": "fp32", "f32": "fp32", "bfloat16": "bf16", "float16": "fp16", "f16": "fp16"}
@@ -34,11 +34,12 @@ def export(name: str, out: Path, dtype_name: str, reporter: Reporter) -> Export:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists. Remove it or choose another folder.")
     saved = SavedModel.find(name)
-    template, merge = saved.template(), _Merge(saved, DTYPES[dtype_name])
-    with atomic_folder(out.resolve()) as draft:
-        eos_id = template.tokenizer.markers[template.eos_token]
-        write_model(draft, saved.blueprint, saved.model, merge.tensors(), merge.dtype, eos_id)
-        write_tokenizer(draft, saved.blueprint, template, template.tokenizer.chat_template)
+    template = saved.template() if saved.blueprint.tokenizer_source.has_tokenizer else None
+    merge = _Merge(saved, DTYPES[dtype_name])
+    with new_files(out) if out.exists() else atomic_folder(out) as draft:
+        write_model(draft, saved.blueprint, saved.model, merge.tensors(), merge.dtype, eos_id(template))
+        if template is not None:
+            write_tokenizer(draft, saved.blueprint, template, template.tokenizer.chat_template)
         if saved.source.has(MODEL_CARD):
             card = (saved.source.folder / MODEL_CARD).read_bytes()
             (draft / MODEL_CARD).write_bytes(card.replace(b"library_name: peft", b"library_name: transformers", 1))
@@ -55,7 +56,7 @@ def export(name: str, out: Path, dtype_name: str, reporter: Reporter) -> Export:
 class _Merge:
     def __init__(self, saved: SavedModel, dtype: torch.dtype) -> None:
         self._saved, self.dtype = saved, dtype
-        self._pieces = {piece.name: (piece, init) for piece, init in saved.weights.pieces()}
+        self._tensors = saved.weights.logical_tensors()
         self._error_squared = self._update_squared = 0.0
 
     @property
@@ -63,7 +64,7 @@ class _Merge:
         return math.sqrt(self._error_squared / self._update_squared) if self._update_squared else 0.0
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for name in self._pieces:
+        for name in self._tensors:
             if ".lora_" in name:
                 continue
             exact, update = self._merged(name)
@@ -83,11 +84,10 @@ class _Merge:
         if name in adapter.stored_names:
             return weight, weight - self._read(name, with_adapter=False)
         module = name.removesuffix(".weight")
-        if f"{module}.lora_A.weight" not in self._pieces:
+        if f"{module}.lora_A.weight" not in self._tensors:
             return weight, None
         update = self._read(f"{module}.lora_B.weight") @ self._read(f"{module}.lora_A.weight")
         return weight.add_(update.mul_(lora.alpha / lora.rank)), update
 
     def _read(self, name: str, with_adapter: bool = True) -> Tensor:
-        piece, init = self._pieces[name]
-        return self._saved.weights.fill(torch.empty(piece.shape, dtype=torch.float32), piece, init, with_adapter)
+        return self._saved.weights.read(self._tensors[name], with_adapter)

@@ -10,11 +10,11 @@ from anygauge.devices.device import Compute
 from anygauge.job.documents import read_json_object
 from anygauge.job.errors import InputError
 from anygauge.job.schema import LoraSection, ModelSection
-from anygauge.models.adapter import ADAPTER_CONFIG, BASE_RECORD, BASE_RECORD_FORMAT
+from anygauge.models.adapter import ADAPTER_CONFIG, BASE_RECORD, read_base_record
 from anygauge.models.blueprint import Blueprint
 from anygauge.models.decoder import Decoder
 from anygauge.models.source import Source
-from anygauge.models.weights import BASE_WEIGHTS, StartingWeights
+from anygauge.models.weights import StartingWeights
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,7 @@ class SavedModel:
             return cls(source, blueprint, model, StartingWeights(blueprint, model, 0))
 
         config = read_json_object(source.folder / ADAPTER_CONFIG)
-        base = read_json_object(source.folder / BASE_RECORD) if source.has(BASE_RECORD) else {}
-        if base.get("format", BASE_RECORD_FORMAT) > BASE_RECORD_FORMAT:
-            raise InputError(f"{name} was written by a newer anygauge. Upgrade to open it.")
+        base = read_base_record(source)
         remedy = f"Set base_model_name_or_path in {source.folder / ADAPTER_CONFIG} to the model it was trained on."
         if not config.get("base_model_name_or_path"):
             raise InputError(f"The adapter {name} names no base model. {remedy}")
@@ -53,18 +51,18 @@ class SavedModel:
         blueprint = Blueprint.find(section, LoraSection(adapter=source.name))
         model = blueprint.build()
         weights = StartingWeights(blueprint, model, base.get("seed", 0))
-        if base and weights.fingerprints()[BASE_WEIGHTS] != base.get("weights"):
+        if weights.adapter_had_another_base():
             raise InputError(
                 f"The weights of {section.source} are not those that {name} was trained on.\n"
                 f"{remedy} To use these regardless, delete {BASE_RECORD} beside it."
             )
         return cls(source, blueprint, model, weights)
 
-    def template(self, name: str = "auto") -> Template:
-        return choose_template(name, load_tokenizer(self.blueprint.tokenizer_source))
+    def template(self) -> Template:
+        return choose_template("auto", load_tokenizer(self.blueprint.tokenizer_source))
 
     def load(self, compute: Compute) -> Decoder:
         self.model.requires_grad_(False).eval()
         self.model.allocate(compute.device, compute.dtype)
-        self.weights.load()
+        self.weights.load(self.model)
         return self.model

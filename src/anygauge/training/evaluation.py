@@ -1,17 +1,18 @@
 """Loss on held-out data. Only a running sum is kept, so memory does not grow with the data."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from anygauge.data.dataset import Dataset
-from anygauge.data.order import Indices
+from anygauge.data.examples import Examples
 from anygauge.data.packing import micro_batches
-from anygauge.job.schema import TrainSection
-from anygauge.models.decoder import Decoder
+from anygauge.parallel.collectives import all_reduce
+from anygauge.training.engine import Engine
+
+_EXAMPLES_PER_RANK_BETWEEN_STOPS = 64
 
 
 @dataclass(frozen=True)
@@ -27,26 +28,25 @@ class Score:
         return math.inf if self.loss > 700 else math.exp(self.loss)
 
 
-def evaluated_rows(dataset: Dataset, train: TrainSection) -> Indices:
-    limit = train.eval_batches * train.batch_size if train.eval_batches else len(dataset)
-    return np.arange(min(len(dataset), limit))
+def first_batches(dataset: Examples, batches: int | None, batch_size: int) -> range:
+    return range(len(dataset) if batches is None else min(len(dataset), batches * batch_size))
 
 
-@torch.no_grad()
 def score(
-    model: Decoder, dataset: Dataset, rows: Indices, budget: int, stop: Callable[[], bool] = lambda: False
+    engine: Engine, dataset: Examples, rows: Sequence[int], budget: int, stop: Callable[[], bool] = lambda: False
 ) -> Score:
-    """When `stop` turns true, the score covers only the rows so far."""
-    was_training = model.training
-    model.eval()
-    total, examples, tokens = torch.zeros((), dtype=torch.float64, device=model.device), 0, 0
-    for pack in micro_batches(dataset, rows, budget):
-        total += model(pack.to(model.device))
-        examples, tokens = examples + len(pack.lengths), tokens + len(pack.targets)
+    """Every rank calls it, and gets the same. When `stop` turns true, the score covers only the rows so far."""
+    engine.evaluating(True)
+    total, examples, tokens = torch.zeros((), dtype=torch.float64, device=engine.device), 0, 0
+    while examples < len(rows):
+        indices = np.array(rows[examples : examples + _EXAMPLES_PER_RANK_BETWEEN_STOPS * engine.mesh.data.size])
+        for pack in micro_batches(dataset, indices, budget, engine.mesh):
+            total += engine.loss(pack)
+        examples, tokens = examples + len(indices), tokens + dataset.trained_tokens(indices)
         if stop():
             break
-    model.train(was_training)
-    return Score(total.item() / tokens, examples, tokens)
+    engine.evaluating(False)
+    return Score(all_reduce(total, engine.mesh.world).item() / tokens, examples, tokens)
 
 
 def combined_loss(scores: list[Score]) -> float:

@@ -1,16 +1,20 @@
 """Everything that a job names, found and checked before any weight is loaded."""
 
+import functools
 import hashlib
 import json
 from dataclasses import dataclass
-from pathlib import Path
+from datetime import date
 
-from anygauge.data.dataset import Datasets, load_datasets
+from anygauge.data.dataset import Datasets, Reader
 from anygauge.data.named_templates import choose_template
-from anygauge.data.order import Order, share
+from anygauge.data.order import EpochOrder, Order, Ramp, StreamOrder
+from anygauge.data.rows import Rows
+from anygauge.data.sources import is_local
 from anygauge.data.template import Template
 from anygauge.data.tokenizer import load_tokenizer
-from anygauge.job.schema import Job
+from anygauge.job.places import user_path
+from anygauge.job.schema import DataSection, Job
 from anygauge.models.blueprint import Blueprint
 from anygauge.models.decoder import Decoder
 from anygauge.training.reporter import Reporter
@@ -20,20 +24,26 @@ TRAINING_DATA, HELD_OUT_DATA = "the training data", "the held-out data"
 
 @dataclass(frozen=True)
 class Inputs:
-    job: Job  # resolved: it names the same things from any directory
+    job: Job  # resolved: it names the same things from any directory, on any day
     blueprint: Blueprint
-    model: Decoder  # on the meta device until it is allocated
-    template: Template
+    model: Decoder  # the whole of it, on the meta device
+    template: Template | None  # indexed and mock data need no tokenizer
     datasets: Datasets
 
-    @property
+    @functools.cached_property
     def order(self) -> Order:
-        job = self.job
-        return Order(len(self.datasets.train), job.train.batch_size, job.train.seed, job.data.shuffle)
+        data, train, examples = self.job.data, self.job.train, self.datasets.train
+        ramp = None
+        if train.ramp_start and train.ramp_examples:
+            ramp = Ramp(train.ramp_start, train.ramp_increment or train.ramp_start, train.ramp_examples)
+        if isinstance(examples, Rows) and data.weights is None and ramp is None:
+            return EpochOrder(len(examples), train.batch_size, train.seed, data.shuffle)
+        sizes = examples.sizes if data.weights else [len(examples)]
+        return StreamOrder(sizes, data.weights or [1.0], train.batch_size, ramp, train.seed, data.shuffle)
 
     @property
     def steps(self) -> int:
-        return self.job.train.steps or share(self.job.train.epochs, self.order.steps_per_epoch)
+        return self.job.train.steps or self.order.steps_for(self.job.train.epochs)
 
     def fingerprints(self) -> dict[str, str | None]:
         config = json.dumps(self.blueprint.published_config, sort_keys=True)
@@ -44,29 +54,39 @@ class Inputs:
         }
 
 
-def gather_inputs(job: Job, reporter: Reporter) -> Inputs:
-    blueprint = Blueprint.find(job.model, job.lora)
+def gather_inputs(job: Job, reporter: Reporter, blueprint: Blueprint | None = None) -> Inputs:
+    blueprint = blueprint or Blueprint.find(job.model, job.lora)
     model = blueprint.build()
-    template = choose_template(job.data.template, load_tokenizer(blueprint.tokenizer_source))
-    datasets = load_datasets(job.data, job.train.seed, template, model.shape.vocabulary, reporter.tokenizing)
-    return Inputs(_resolved(job, blueprint), blueprint, model, template, datasets)
+    reader = data_reader(job.data, blueprint, reporter)
+    template = reader.template() if blueprint.tokenizer_source.has_tokenizer or job.model.tokenizer else None
+    datasets = reader.datasets(job.train.seed)
+    return Inputs(_resolved(job, blueprint, template), blueprint, model, template, datasets)
 
 
-def _resolved(job: Job, blueprint: Blueprint) -> Job:
-    def absolute(paths: str | list[str] | None) -> str | list[str] | None:
-        if isinstance(paths, list):
-            return [str(absolute(path)) for path in paths]
-        return paths and str(Path(paths).expanduser().absolute())
+def data_reader(data: DataSection, blueprint: Blueprint, reporter: Reporter) -> Reader:
+    @functools.cache
+    def template() -> Template:
+        return choose_template(data.template, load_tokenizer(blueprint.tokenizer_source), data.date or date.today())
+
+    return Reader(data, template, blueprint.family.vocab_size, reporter.tokenizing)
+
+
+def _resolved(job: Job, blueprint: Blueprint, template: Template | None) -> Job:
+    def absolute(source: str | list[str] | None) -> str | list[str] | None:
+        if isinstance(source, list):
+            return [str(absolute(each)) for each in source]
+        return str(user_path(source).absolute()) if source and is_local(source) else source
 
     model = {
         "source": blueprint.source.name,
         "revision": blueprint.source.commit,
         "tokenizer": job.model.tokenizer and blueprint.tokenizer_source.name,
     }
+    data = {key: absolute(getattr(job.data, key)) for key in ("train", "val", "test")}
     sections = {
-        "output": absolute(job.output),
+        "output": job.output and str(user_path(job.output).absolute()),
         "model": job.model.model_copy(update=model),
-        "data": job.data.model_copy(update={"train": absolute(job.data.train), "val": absolute(job.data.val)}),
+        "data": job.data.model_copy(update=data | {"date": template and template.date}),
         "lora": blueprint.lora,
     }
     return job.model_copy(update=sections, deep=True)

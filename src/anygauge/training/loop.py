@@ -1,19 +1,28 @@
-"""The training loop."""
+"""The training loop. Every rank runs it, and takes every decision from values that all ranks share."""
 
 import hashlib
 import math
 import time
-from dataclasses import dataclass, field
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from anygauge.checkpoint.store import Checkpoints, Progress
-from anygauge.data.packing import micro_batches
+from anygauge.checkpoint.run_folder import RunFolder
+from anygauge.checkpoint.saver import Saver
+from anygauge.checkpoint.store import Progress
+from anygauge.data.examples import Examples
+from anygauge.devices.device import Compute
+from anygauge.devices.limits import peak_flops, peak_memory
 from anygauge.job.errors import RunError
-from anygauge.training.evaluation import combined_loss, evaluated_rows, score
+from anygauge.parallel.world import World
+from anygauge.training.efficiency import Work, tracing
+from anygauge.training.engine import Engine
+from anygauge.training.evaluation import combined_loss, first_batches, score
+from anygauge.training.feeder import Feeder
 from anygauge.training.inputs import Inputs
-from anygauge.training.metrics import MetricsLog
+from anygauge.training.metrics import Line, Metrics
 from anygauge.training.optimizer import AdamW
 from anygauge.training.reporter import Reporter
 from anygauge.training.schedule import learning_rate
@@ -27,21 +36,28 @@ _PROBES = 3
 @dataclass
 class Loop:
     inputs: Inputs
+    compute: Compute
+    engine: Engine
     optimizer: AdamW
     micro_batch_tokens: int
     progress: Progress
-    checkpoints: Checkpoints
-    metrics: MetricsLog
+    folder: RunFolder
+    metrics: Metrics
     reporter: Reporter
     stop: StopRequest
-    _unsaved: bool = field(default=False, init=False)
+    world: World
 
     def __post_init__(self) -> None:
-        self._job, self._model = self.inputs.job, self.inputs.model
-        self._order, self._steps = self.inputs.order, self.inputs.steps
-        self._scaled = self._job.train.precision == "fp16"
+        self._job, self._order, self._steps = self.inputs.job, self.inputs.order, self.inputs.steps
+        self._scaled = self.compute.scales_loss
         if self._scaled and self.progress.loss_scale is None:
             self.progress.loss_scale = FIRST_LOSS_SCALE
+        self._feeder = Feeder(self.inputs.datasets.train, self._order, self.micro_batch_tokens, self.engine.mesh)
+        self._saver = Saver(self.folder.checkpoints, self._job.checkpoint.keep, self.world)
+        self._work, self._peak_flops = Work(self.inputs.model), sum(self.world.gather(peak_flops(self.compute)))
+        self._unsaved = False
+        self.stop_signal = 0  # the one that any rank has received
+        self.own_tokens = 0
 
     @property
     def finished(self) -> bool:
@@ -51,34 +67,49 @@ class Loop:
         """Until the last step or a stop request. Either way, the step that it ends on is saved."""
         progress = self.progress
         self.reporter.started(progress.step, self._steps)
-        while True:
-            if self._evaluation_is_due() and not self.stop():
-                self._evaluate()
-            ending = progress.step == self._steps or self.stop()
-            wanted = ending or progress.best_step == progress.step or self._is_due(self._job.checkpoint.every)
-            if wanted and self._unsaved and progress.step > 0:
-                self._save()
-            if ending:
-                return
-            self._step()
+        with closing(self._feeder), closing(self._saver):
+            while True:
+                if self._evaluation_is_due() and not self.stop_signal:
+                    self._evaluate()
+                ending = progress.step == self._steps or bool(self.stop_signal)
+                wanted = ending or progress.best_step == progress.step or self._is_due(self._job.checkpoint.every)
+                if wanted and self._unsaved and progress.step > 0:
+                    self._save(ending)
+                if ending:
+                    return self._saver.wait()
+                self._saver.check()
+                trace = self.folder.traces / f"step-{progress.step + 1}-rank-{self.world.rank}.json"
+                with tracing(trace) if progress.step + 1 in self._job.train.profile_steps else nullcontext():
+                    self._step()
+
+    def test(self) -> None:
+        if self.inputs.datasets.test:
+            loss = self._loss_on(self.inputs.datasets.test, self._job.train.test_batches, may_stop=False)
+            self._log_evaluation({"step": self.progress.step, "test_loss": loss})
 
     def _step(self) -> None:
         job, progress, started = self._job, self.progress, time.perf_counter()
         step = progress.step + 1
-        packs = list(micro_batches(self.inputs.datasets.train, self._order.at(step), self.micro_batch_tokens))
+        batch = self._feeder.batch(step)
+        waited = time.perf_counter() - started
         lr = learning_rate(job.schedule, job.optimizer.lr, step, self._steps)
         scale = (progress.loss_scale if self._scaled else None) or 1.0
         if job.lora is not None and job.lora.dropout:  # seeded by the step, so a checkpoint needs no generator state
-            torch.manual_seed(int(hashlib.sha256(f"{job.train.seed}/dropout {step}".encode()).hexdigest()[:15], 16))
+            key = f"{job.train.seed}/dropout {step} {self.world.rank}"
+            torch.manual_seed(int(hashlib.sha256(key.encode()).hexdigest()[:15], 16))
 
-        loss, norm = train_step(self._model, self.optimizer, packs, lr, progress.updates + 1, scale).tolist()
+        loss, norm = train_step(self.engine, self.optimizer, batch, lr, progress.updates + 1, scale).tolist()
 
+        signal, memory, waited = self.world.largest(self.stop.signal_number, peak_memory(self.engine.device), waited)
         applied = count_step(progress, loss, norm, self._scaled)
-        tokens = sum(len(pack.tokens) for pack in packs)
-        progress.tokens += tokens
-        self._unsaved = True
-        line = {"step": step, "loss": loss, "grad_norm": norm, "lr": lr, "tokens": tokens}
-        line["tokens_per_second"] = tokens / (time.perf_counter() - started)
+        lengths, seconds = self.inputs.datasets.train.lengths(self._order.at(step)), time.perf_counter() - started
+        progress.tokens += (tokens := int(lengths.sum()))
+        self.own_tokens += sum(pack.real_tokens for pack in batch.packs)
+        self.stop_signal, self._unsaved = int(signal), True
+        line: Line = {"step": step, "loss": loss, "grad_norm": norm, "lr": lr, "tokens": tokens}
+        line["tokens_per_second"] = tokens / seconds
+        line["mfu"] = self._work.flops(lengths, batch.trained_tokens) / seconds / self._peak_flops
+        line |= {"peak_memory_bytes": int(memory), "data_wait_seconds": waited}
         line |= ({"loss_scale": scale} if self._scaled else {}) | ({} if applied else {"skipped": True})
         logged = self._is_due(job.train.log_every) or step == self._steps or not applied
         if logged:
@@ -90,41 +121,43 @@ class Loop:
             raise self._failure("Every step was skipped, because its loss or gradient was not finite")
 
     def _evaluate(self) -> None:
-        progress, train = self.progress, self._job.train
-        scores = [
-            score(self._model, dataset, evaluated_rows(dataset, train), self.micro_batch_tokens, self.stop)
-            for dataset in self.inputs.datasets.held_out
-        ]
-        if self.stop():  # cut short; a resume takes it up again
+        progress = self.progress
+        loss = self._loss_on(self.inputs.datasets.held_out, self._job.train.eval_batches, may_stop=True)
+        if self.stop_signal:  # cut short; a resume takes it up again
             return
-        loss = combined_loss(scores)
         progress.evaluated_step, self._unsaved = progress.step, True
         to_beat = math.inf if progress.best_loss is None else progress.best_loss
-        if train.keep_best and progress.step > 0 and loss < to_beat:
+        if self._job.train.keep_best and progress.step > 0 and loss < to_beat:
             progress.best_step, progress.best_loss = progress.step, loss
-        line = {"step": progress.step, "eval_loss": loss}
+        self._log_evaluation({"step": progress.step, "eval_loss": loss})
+
+    def _loss_on(self, datasets: list[Examples], batches: int | None, may_stop: bool) -> float:
+        def stopped() -> bool:
+            if may_stop:
+                self.stop_signal = int(self.world.largest(self.stop.signal_number)[0])
+            return may_stop and bool(self.stop_signal)
+
+        batch_size, budget = self._job.train.batch_size, self.micro_batch_tokens
+        return combined_loss(
+            [score(self.engine, each, first_batches(each, batches, batch_size), budget, stopped) for each in datasets]
+        )
+
+    def _log_evaluation(self, line: Line) -> None:
         self.metrics.write(line)
         self.reporter.evaluated(line)
 
-    def _save(self) -> None:
+    def _save(self, ending: bool) -> None:
         if not self._weights_work():
             raise self._failure(f"After step {self.progress.step} the model's loss is not finite, so it was not saved")
         self.metrics.sync()
-        try:
-            self.checkpoints.save(self.progress, self.optimizer.tensors())
-        except OSError as error:
-            raise RunError(
-                f"Can't save step {self.progress.step} in {self.checkpoints.folder}: {error}.\n"
-                "The earlier checkpoints are intact. Make room, and run the same command again."
-            ) from None
-        self.checkpoints.prune(self.progress.step, self._job.checkpoint.keep)
+        self._saver.save(self.progress, self.optimizer.tensors(self.engine.mesh), training_goes_on=not ending)
         self._unsaved = False
 
     def _weights_work(self) -> bool:
         """An update can be finite and still wreck the model; such weights must not push out a good checkpoint."""
-        train = self.inputs.datasets.train
-        shortest = np.argsort(train.lengths, kind="stable")[:_PROBES, None]
-        return any(math.isfinite(score(self._model, train, row, self.micro_batch_tokens).loss) for row in shortest)
+        train, recent = self.inputs.datasets.train, self._order.at(self.progress.step)
+        shortest = recent[np.argsort(train.lengths(recent), kind="stable")[:_PROBES]].tolist()
+        return any(math.isfinite(score(self.engine, train, [row], self.micro_batch_tokens).loss) for row in shortest)
 
     def _evaluation_is_due(self) -> bool:
         step = self.progress.step
@@ -132,12 +165,17 @@ class Loop:
         return wanted and bool(self.inputs.datasets.held_out) and self.progress.evaluated_step < step
 
     def _is_due(self, every: int | str | None) -> bool:
-        interval = self._order.steps_per_epoch if isinstance(every, str) else every
-        return interval is not None and self.progress.step % interval == 0
+        step = self.progress.step
+        if isinstance(every, str):
+            return step > 0 and int(self._order.epochs_after(step)) > int(self._order.epochs_after(step - 1))
+        return every is not None and step % every == 0
 
     def _failure(self, what: str) -> RunError:
-        saved = self.checkpoints.steps()
-        kept = f"The last good checkpoint is {self.checkpoints.path(saved[-1])}" if saved else "Nothing was saved"
+        self._saver.wait()
+        saved = self.world.from_leader(self.folder.checkpoints.steps)
+        kept = (
+            f"The last good checkpoint is {self.folder.checkpoints.path(saved[-1])}" if saved else "Nothing was saved"
+        )
         return RunError(
             f"{what}. {kept}.\n{remedy(self._scaled)}. "
             "Then add --accept-changes to go on, or --overwrite to start again."

@@ -14,7 +14,19 @@ from anygauge.job.places import remove, write_atomically
 Line = dict[str, Any]
 
 
-class MetricsLog:
+class Metrics:
+    """The log of a rank that does not lead, which keeps nothing."""
+
+    def write(self, line: Line) -> None: ...
+
+    def sync(self) -> None: ...
+
+    def plot(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class MetricsLog(Metrics):
     """Opens at a run's progress. Lines past it are dropped, since their steps are about to be taken again."""
 
     def __init__(self, run: RunFolder, progress: Progress) -> None:
@@ -25,6 +37,7 @@ class MetricsLog:
             line
             for line in read_metrics(run)
             if line["step"] <= (progress.evaluated_step if "eval_loss" in line else progress.step)
+            and not ("test_loss" in line and line["step"] == progress.step)
         ]
         write_atomically(run.metrics, "".join(json.dumps(line) + "\n" for line in kept))
         self._file = run.metrics.open("a", encoding="utf-8", buffering=1)

@@ -23,28 +23,34 @@ def write_model_folder(folder: Path, inputs: Inputs, checkpoint: Checkpoint, bas
     job, blueprint, template = inputs.job, inputs.blueprint, inputs.template
     with atomic_folder(folder) as draft:
         if job.lora is None:
-            eos_id = template.tokenizer.markers[template.eos_token]
-            write_model(draft, blueprint, inputs.model, checkpoint.weights(), torch.float32, eos_id)
+            write_model(draft, blueprint, inputs.model, checkpoint.weights(), torch.float32, eos_id(template))
         else:
             write_adapter(draft, adapter_config(inputs.model, job.lora, blueprint.source), checkpoint.weights())
             base = {"init": job.model.init, "overrides": job.model.overrides, "seed": job.train.seed}
             write_json(draft / BASE_RECORD, {"format": BASE_RECORD_FORMAT, **base, "weights": base_weights})
-        # A base model that has seen only plain text gets no template, so that chat continues a prompt.
-        chats = inputs.datasets.train.has_conversations or job.data.template != "auto"
-        write_tokenizer(draft, blueprint, template, template.jinja if chats else template.tokenizer.chat_template)
+        if template is not None:
+            # A model that has seen only plain text gets no template, so that chat continues a prompt.
+            inherited = template.tokenizer.chat_template if blueprint.pretrained else None
+            chats = inputs.datasets.train.has_conversations or job.data.template != "auto"
+            write_tokenizer(draft, blueprint, template, template.jinja if chats else inherited)
         (draft / MODEL_CARD).write_text(_model_card(inputs, checkpoint), encoding="utf-8")
 
 
 def write_tokenizer(folder: Path, blueprint: Blueprint, template: Template, chat_template: str | None) -> None:
     """With the generation config, so that a server stops where training taught the model to."""
     template.tokenizer.save(folder, chat_template, template.eos_token)
-    generation = blueprint.generation_config()
+    generation = blueprint.generation_config | {"eos_token_id": stop_ids(blueprint, template)}
     generation.pop("_from_model_config", None)  # with it, transformers would prefer config.json's end token
-    write_json(folder / "generation_config.json", generation | {"eos_token_id": stop_ids(blueprint, template)})
+    write_json(folder / "generation_config.json", generation)
+
+
+def eos_id(template: Template | None) -> int | None:
+    return None if template is None else template.tokenizer.markers[template.eos_token]
 
 
 def stop_ids(blueprint: Blueprint, template: Template) -> list[int]:
-    published = blueprint.generation_config().get("eos_token_id")
+    # With random weights, the config may come from a model with another tokenizer.
+    published = blueprint.generation_config.get("eos_token_id") if blueprint.pretrained else None
     others = published if isinstance(published, list) else [] if published is None else [published]
     return list(dict.fromkeys([*template.stop_ids, *others]))
 
@@ -66,9 +72,9 @@ def _model_card(inputs: Inputs, checkpoint: Checkpoint) -> str:
     )
     facts = {
         "base_model": base,
-        "data_files": [file.path.name for file in inputs.datasets.train.files],
-        "rows": len(inputs.datasets.train),
-        "template": inputs.template.name if inputs.datasets.train.has_conversations else None,
+        "data_files": [path.name for path in inputs.datasets.train_files[:20]],
+        "examples": len(inputs.datasets.train),
+        "template": inputs.template.name if inputs.template and inputs.datasets.train.has_conversations else None,
         "steps": checkpoint.progress.step,
         "tokens": checkpoint.progress.tokens,
     }

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from anygauge.checkpoint.store import WEIGHTS, Tensors
 from anygauge.job.schema import OptimizerSection
-from anygauge.parallel.placement import trained_parameters
+from anygauge.parallel.mesh import Mesh
+from anygauge.parallel.placement import local, trained_parameters
 
 
 class AdamW:
@@ -13,38 +14,36 @@ class AdamW:
 
     def __init__(self, model: nn.Module, settings: OptimizerSection) -> None:
         self._settings = settings
-        trained = trained_parameters(model)
-        self._placements = [placement for _, placement in trained]
-        self._parameters: list[Tensor] = [parameter for parameter, _ in trained]
-        self._means = [torch.zeros_like(parameter) for parameter in self._parameters]
-        self._squares = [torch.zeros_like(parameter) for parameter in self._parameters]
+        self.trained = trained_parameters(model)
+        self._means = [torch.zeros_like(weight) for weight in self._weights()]
+        self._squares = [torch.zeros_like(weight) for weight in self._weights()]
         self._by_decay: dict[float, list[int]] = {}
-        for index, parameter in enumerate(self._parameters):
-            self._by_decay.setdefault(settings.weight_decay if parameter.ndim > 1 else 0.0, []).append(index)
+        for index, weight in enumerate(self._weights()):
+            if weight.numel():
+                self._by_decay.setdefault(settings.weight_decay if weight.ndim > 1 else 0.0, []).append(index)
 
-    def tensors(self) -> Tensors:
-        """Views of everything that a checkpoint holds."""
-        roles = {WEIGHTS: self._parameters, "exp_avg": self._means, "exp_avg_sq": self._squares}
+    def tensors(self, first_copies_in: Mesh | None = None) -> Tensors:
+        """Views of this rank's part of a checkpoint: all that it holds or, given the mesh, what it is to write."""
         return {
             role: [
-                part for placed, tensor in zip(self._placements, stored, strict=True) for part in placed.split(tensor)
+                part
+                for (_, placement), tensor in zip(self.trained, stored, strict=True)
+                if first_copies_in is None or placement.is_first_copy(first_copies_in)
+                for part in placement.split(tensor)
             ]
-            for role, stored in roles.items()
+            for role, stored in ((WEIGHTS, self._weights()), ("exp_avg", self._means), ("exp_avg_sq", self._squares))
         }
 
-    @torch.no_grad()
-    def step(self, loss: Tensor, lr: float, update: int, loss_scale: float) -> Tensor:
-        """Applies update number `update` unless the loss or the norm is not finite. Returns the unclipped norm."""
-        gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in self._parameters]
-        norm = _norm(gradients) / loss_scale
-        settings = self._settings
+    def step(self, gradients: list[Tensor], loss_and_norm: Tensor, lr: float, update: int, loss_scale: float) -> None:
+        """Applies update number `update`, unless the loss or the norm is not finite."""
+        settings, weights = self._settings, self._weights()
+        loss_and_norm = loss_and_norm.to(weights[0].device)  # the host, if the optimizer is offloaded
+        norm = loss_and_norm[1]
         excess = ((norm + 1e-6) / settings.clip_norm).clamp(min=1) if settings.clip_norm else torch.ones_like(norm)
-        skip = (~(norm.isfinite() & loss.isfinite())).float()
-        count = torch.full_like(norm, update)
+        skip, count = (~loss_and_norm.isfinite().all()).float(), torch.full_like(norm, update)
         for decay, members in self._by_decay.items():
             parameters, grads, means, squares = (
-                [tensors[index] for index in members]
-                for tensors in (self._parameters, gradients, self._means, self._squares)
+                [tensors[index] for index in members] for tensors in (weights, gradients, self._means, self._squares)
             )
             torch._fused_adamw_(
                 parameters,
@@ -63,13 +62,6 @@ class AdamW:
                 grad_scale=excess * loss_scale,
                 found_inf=skip,
             )
-        for parameter in self._parameters:
-            parameter.grad = None
-        return norm
 
-
-def _norm(gradients: list[Tensor]) -> Tensor:
-    if gradients[0].is_cpu:  # row by row: one running fp32 sum over millions of elements loses digits
-        rows = torch.cat([torch.linalg.vector_norm(each, dim=-1).flatten() for each in gradients])
-        return torch.linalg.vector_norm(rows.double()).float()
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+    def _weights(self) -> list[Tensor]:
+        return [local(parameter) for parameter, _ in self.trained]

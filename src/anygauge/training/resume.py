@@ -10,9 +10,18 @@ from anygauge.job.schema import SECTIONS, Job
 from anygauge.models.decoder import Decoder
 from anygauge.models.weights import misfit
 from anygauge.parallel.placement import trained_shapes
+from anygauge.parallel.world import World
 from anygauge.training.reporter import Reporter
 
-_NO_EFFECT_ON_WEIGHTS = ("checkpoint.", "parallel.", "launch.", "train.log_every", "train.eval_every")
+_NO_EFFECT_ON_WEIGHTS = (
+    "checkpoint.",
+    "parallel.",
+    "launch.",
+    "train.log_every",
+    "train.eval_every",
+    "train.profile_steps",
+    "train.test_batches",
+)
 # These are compared by what they lead to: the fingerprints of the files, and the number of steps.
 _COMPARED_BY_RESULT = (
     "model.source",
@@ -21,17 +30,20 @@ _COMPARED_BY_RESULT = (
     "lora.adapter",
     "data.train",
     "data.val",
+    "data.test",
     "train.steps",
     "train.epochs",
 )
 _WAYS_OUT = "choose another output, or add --overwrite to start again"
 
 
-def with_recorded_revision(job: Job, earlier: Record) -> Job:
-    """A run keeps to its commit of the model when the hub's branch moves on."""
-    if job.model.revision is not None or job.model.source != earlier.job.model.source:
-        return job
-    return job.model_copy(update={"model": job.model.model_copy(update={"revision": earlier.job.model.revision})})
+def with_recorded_choices(job: Job, earlier: Record) -> Job:
+    """A run keeps to its commit of the model when the hub's branch moves on, and to its template's date."""
+    job = job.model_copy(deep=True)
+    if job.model.revision is None and job.model.source == earlier.job.model.source:
+        job.model.revision = earlier.job.model.revision
+    job.data.date = job.data.date or earlier.job.data.date
+    return job
 
 
 def changes(earlier: Record, now: Record) -> list[str]:
@@ -51,8 +63,10 @@ def refuse_changes(run: RunFolder, found: list[str]) -> InputError:
     )
 
 
-def checkpoint_to_resume(run: RunFolder, model: Decoder, steps: int, reporter: Reporter) -> Checkpoint | None:
-    checkpoint = run.checkpoints.latest(reporter.warn)
+def checkpoint_to_resume(
+    run: RunFolder, model: Decoder, steps: int, world: World, reporter: Reporter
+) -> Checkpoint | None:
+    checkpoint = run.checkpoints.latest(world, reporter.warn)
     if checkpoint is None:
         if run.checkpoints.steps() or run.model.exists():
             raise InputError(f"{run.path} has no whole checkpoint to go on from. Restore one, {_WAYS_OUT}.")

@@ -1,30 +1,33 @@
-"""Takes a job from its inputs to a finished run folder: check, load, loop, save."""
+"""Takes a job from its inputs to a finished run folder: check, load, loop, save.
+
+Every rank runs this. The leader holds the folder and writes everything in it but the ranks' own checkpoint files.
+"""
 
 import socket
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from anygauge.checkpoint.run_folder import Record, RunFolder
-from anygauge.checkpoint.store import Checkpoint, DamagedCheckpoint, Progress
-from anygauge.devices.device import Compute, choose_compute, free_memory
-from anygauge.devices.host_memory import keep_freed_memory
-from anygauge.job.errors import InputError, Interrupted, RunError
-from anygauge.job.schema import Job
-from anygauge.models.weights import BASE_WEIGHTS, StartingWeights
+from anygauge.checkpoint.run_folder import RunFolder
+from anygauge.checkpoint.store import WEIGHTS, Checkpoint, DamagedCheckpoint, Progress
+from anygauge.devices.device import Compute, choose_compute
+from anygauge.job.errors import Interrupted, RunError
+from anygauge.models.weights import BASE_WEIGHTS
+from anygauge.parallel.placement import local
+from anygauge.parallel.world import World
 from anygauge.training import resume
-from anygauge.training.inputs import HELD_OUT_DATA, Inputs, gather_inputs
+from anygauge.training.inputs import HELD_OUT_DATA
+from anygauge.training.loading import load, make_choices
 from anygauge.training.loop import Loop
-from anygauge.training.memory import MicroBatching, choose_micro_batching
-from anygauge.training.metrics import MetricsLog, last_value
+from anygauge.training.memory import MicroBatching
+from anygauge.training.metrics import Metrics, MetricsLog, last_value
 from anygauge.training.model_folder import write_model_folder
-from anygauge.training.optimizer import AdamW
+from anygauge.training.preflight import Checked, Request, check, earlier_record
 from anygauge.training.reporter import Reporter
-from anygauge.training.signals import StopRequest
+from anygauge.training.signals import StopRequest, handling_stop_signals
 from anygauge.training.summary import report_run
 
 
@@ -37,67 +40,67 @@ class Result:
     steps: int
     loss: float | None
     eval_loss: float | None
+    test_loss: float | None
 
 
-def train(job: Job, output: Path, reporter: Reporter, overwrite: bool, accept_changes: bool) -> Result:
-    run = RunFolder(output)
-    with run.claimed():
-        earlier = run.read_record() if run.has_trained() and not overwrite else None
-        inputs = gather_inputs(resume.with_recorded_revision(job, earlier) if earlier else job, reporter)
-        _refuse_inputs_inside(run, inputs)
-        compute = choose_compute(job.launch, job.train.precision)
-        choices = _choose(inputs, compute, earlier)
-        weights = StartingWeights(inputs.blueprint, inputs.model, job.train.seed)
-        record = Record(inputs.job, inputs.steps, inputs.fingerprints() | weights.fingerprints(), choices)
-
-        changes = resume.changes(earlier, record) if earlier else []
-        if changes and not accept_changes:
-            raise resume.refuse_changes(run, changes)
-        if earlier and earlier.finished and earlier.steps == record.steps and run.model.exists():
-            reporter.note(f"{output} has finished its {record.steps:,} steps. Ask for more steps or epochs to go on.")
+def train(request: Request, world: World, reporter: Reporter) -> Result:
+    run = RunFolder(Path(request.output))
+    with run.claimed() if world.leads else nullcontext():
+        earlier = world.from_leader(lambda: earlier_record(run, request))
+        checked = check(request, run, earlier, world.size, reporter)
+        if world.from_leader(lambda: checked.finished):
+            report_finished(run, checked, reporter)
         else:
-            checkpoint = resume.checkpoint_to_resume(run, inputs.model, record.steps, reporter) if earlier else None
+            compute = choose_compute(request.job.launch, request.job.train.precision)
             with _explaining_memory_errors(), _own_random_state(compute):
-                optimizer = _load(inputs, compute, weights, checkpoint, record)
-                report_run(inputs, compute, MicroBatching(**choices["micro_batching"]), reporter)
-                progress = _take_up(run, checkpoint, earlier, record, reporter)
-                _run(run, inputs, optimizer, progress, record, reporter)
-        return Result(output, run.model, record.steps, last_value(run, "loss"), last_value(run, "eval_loss"))
+                _train(run, checked, compute, world, reporter)
+        return world.from_leader(lambda: read_result(run, checked))
 
 
-def _choose(inputs: Inputs, compute: Compute, earlier: Record | None) -> dict:
-    """What `auto` becomes. A resume on the same layout keeps its choices, as other ones would round differently."""
-    job, datasets = inputs.job, inputs.datasets
-    longest = int(max(dataset.lengths.max() for dataset in (datasets.train, *datasets.held_out)))
-    layout = {"hardware": compute.hardware, "precision": compute.precision, "longest_example": longest}
-    layout |= job.parallel.model_dump(include={"micro_batch_tokens", "recompute"})
-    if earlier and earlier.choices.get("layout") == layout:
-        return earlier.choices
-    step_tokens = int(np.sort(datasets.train.lengths)[-job.train.batch_size :].sum())
-    free = free_memory(compute.device)
-    batching = choose_micro_batching(inputs.model, compute, job.parallel, longest, step_tokens, free)
-    return {"layout": layout, "micro_batching": asdict(batching)}
+def report_finished(run: RunFolder, checked: Checked, reporter: Reporter) -> None:
+    reporter.note(f"{run.path} has finished its {checked.record.steps:,} steps. Ask for more steps or epochs to go on.")
 
 
-def _load(
-    inputs: Inputs, compute: Compute, weights: StartingWeights, checkpoint: Checkpoint | None, record: Record
-) -> AdamW:
-    model = inputs.model
-    model.allocate(compute.device, compute.dtype)
-    model.recompute = record.choices["micro_batching"]["recompute"]
-    weights.load(frozen_only=checkpoint is not None)
-    optimizer = AdamW(model, inputs.job.optimizer)
-    if checkpoint is not None:
-        checkpoint.restore(optimizer.tensors())
-    if compute.device.type == "cpu":
-        keep_freed_memory()
-    return optimizer
+def read_result(run: RunFolder, checked: Checked) -> Result:
+    losses = (last_value(run, key) for key in ("loss", "eval_loss", "test_loss"))
+    return Result(run.path, run.model, checked.record.steps, *losses)
 
 
-def _take_up(
-    run: RunFolder, checkpoint: Checkpoint | None, earlier: Record | None, record: Record, reporter: Reporter
-) -> Progress:
+def _train(run: RunFolder, checked: Checked, compute: Compute, world: World, reporter: Reporter) -> None:
+    inputs, record = checked.inputs, checked.record
+    record.choices = make_choices(checked, compute, world)
+    batching = MicroBatching(**record.choices["micro_batching"])
+    checkpoint = None
+    if checked.earlier:
+        checkpoint = resume.checkpoint_to_resume(run, inputs.model, record.steps, world, reporter)
+    engine, optimizer = load(checked, compute, batching, checkpoint, world)
+    world.gather(None)  # every rank has its weights before anything in the folder is touched
+    if world.leads:
+        report_run(checked, compute, batching, reporter)
+    stop = StopRequest(lambda: reporter.note("Stopping after this step, to save. Ctrl-C again quits at once."))
+    progress = world.from_leader(lambda: _take_up(run, checkpoint, checked, reporter))
+    metrics = MetricsLog(run, progress) if world.leads else Metrics()
+    with handling_stop_signals(stop.receive), closing(metrics):
+        loop = Loop(inputs, compute, engine, optimizer, batching.tokens, progress, run, metrics, reporter, stop, world)
+        _write_ranks(loop)
+        try:
+            loop.run()
+        finally:
+            metrics.plot()
+        _write_ranks(loop)
+        if progress.step > 0:
+            _write_result(loop, checked)
+        if not loop.finished:
+            message = f"Stopped after step {progress.step:,} of {record.steps:,}. Run the same command again to go on."
+            raise Interrupted(message, loop.stop_signal)
+        record.finished = True
+        world.from_leader(lambda: run.write_record(record))
+    reporter.note(f"Finished. The {'adapter' if inputs.job.lora else 'model'} is in {run.model}")
+
+
+def _take_up(run: RunFolder, checkpoint: Checkpoint | None, checked: Checked, reporter: Reporter) -> Progress:
     """The first write to the folder. Everything that could refuse the job has passed."""
+    earlier, record = checked.earlier, checked.record
     if checkpoint is None or earlier is None:
         if earlier is not None:
             reporter.note("The earlier attempt left no checkpoint, so the run starts again. See checkpoint.every.")
@@ -116,60 +119,39 @@ def _take_up(
     return progress
 
 
-def _run(
-    run: RunFolder, inputs: Inputs, optimizer: AdamW, progress: Progress, record: Record, reporter: Reporter
-) -> None:
-    micro_batch_tokens, tokens_before = record.choices["micro_batching"]["tokens"], progress.tokens
-    stop = StopRequest(lambda: reporter.note("Stopping after this step, to save. Ctrl-C again quits at once."))
-    with stop, closing(MetricsLog(run, progress)) as metrics:
-        loop = Loop(inputs, optimizer, micro_batch_tokens, progress, run.checkpoints, metrics, reporter, stop)
-        _write_ranks(run, inputs, 0)
-        try:
-            loop.run()
-        finally:
-            _write_ranks(run, inputs, progress.tokens - tokens_before)
-            metrics.plot()
-        if progress.step > 0:
-            chosen = _chosen_checkpoint(run, progress, reporter)
-            write_model_folder(run.model, inputs, chosen, record.fingerprints[BASE_WEIGHTS])
-        if not loop.finished:
-            raise Interrupted(
-                f"Stopped after step {progress.step:,} of {record.steps:,}. Run the same command again to go on.",
-                stop.signal_number,
-            )
-        record.finished = True
-        run.write_record(record)
-    reporter.note(f"Finished. The {'adapter' if inputs.job.lora else 'model'} is in {run.model}")
-
-
-def _chosen_checkpoint(run: RunFolder, progress: Progress, reporter: Reporter) -> Checkpoint:
+def _write_result(loop: Loop, checked: Checked) -> None:
+    """`model/`, and the test loss of the weights that are in it."""
+    progress, run = loop.progress, loop.folder
     step = progress.best_step or progress.step
-    try:
-        checkpoint = Checkpoint(run.checkpoints.path(step))
+
+    def write() -> None:
+        try:
+            checkpoint = Checkpoint(run.checkpoints.path(step))
+            if step != progress.step:
+                checkpoint.verify()
+        except DamagedCheckpoint as damage:
+            raise RunError(
+                f"Can't write the model from {run.checkpoints.path(step)}: {damage}.\n"
+                "To take the last step instead, run again with train.keep_best=false --accept-changes."
+            ) from None
+        if progress.best_step:
+            loop.reporter.note(f"Keeping step {step:,}, which had the lowest held-out loss: {progress.best_loss:.4f}.")
+        write_model_folder(run.model, checked.inputs, checkpoint, checked.record.fingerprints[BASE_WEIGHTS])
+
+    loop.world.from_leader(write)
+    if loop.finished and checked.inputs.datasets.test:
         if step != progress.step:
-            checkpoint.verify()
-    except DamagedCheckpoint as damage:
-        raise RunError(
-            f"Can't write the model from {run.checkpoints.path(step)}: {damage}.\n"
-            "To take the last step instead, run again with train.keep_best=false --accept-changes."
-        ) from None
-    if progress.best_step:
-        reporter.note(f"Keeping step {step:,}, which had the lowest held-out loss: {progress.best_loss:.4f}.")
-    return checkpoint
+            Checkpoint(run.checkpoints.path(step)).restore({WEIGHTS: loop.optimizer.tensors()[WEIGHTS]})
+            loop.world.gather(None)  # reading has no time limit
+        loop.test()
 
 
-def _write_ranks(run: RunFolder, inputs: Inputs, tokens: int) -> None:
-    parameters = sum(parameter.numel() for parameter in inputs.model.parameters())
-    rank = {"rank": 0, "host": socket.gethostname(), "device": str(inputs.model.device)}
-    run.write_json("ranks.json", [rank | {"parameters": parameters, "tokens": tokens}])
-
-
-def _refuse_inputs_inside(run: RunFolder, inputs: Inputs) -> None:
-    blueprint = inputs.blueprint
-    sources = [blueprint.source, blueprint.tokenizer_source, *([blueprint.adapter.source] if blueprint.adapter else [])]
-    for path in (*(source.folder for source in sources), *(file.path for file in inputs.datasets.files)):
-        if run.owns(path):
-            raise InputError(f"The job reads {path}, which its own run would replace. Choose another output.")
+def _write_ranks(loop: Loop) -> None:
+    parameters = sum(local(parameter).numel() for parameter in loop.engine.modules.parameters())
+    rank = {"rank": loop.world.rank, "host": socket.gethostname(), "device": str(loop.engine.device)}
+    ranks = loop.world.gather(rank | {"parameters": parameters, "tokens": loop.own_tokens})
+    if loop.world.leads:
+        loop.folder.write_json("ranks.json", ranks)
 
 
 @contextmanager
@@ -184,7 +166,8 @@ def _explaining_memory_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+        cause = error.__cause__ or error  # a pipeline stage wraps what its module raised
+        if not isinstance(cause, torch.OutOfMemoryError) and "can't allocate memory" not in str(cause):
             raise
         raise RunError(
             "The device ran out of memory. Run again with a lower parallel.micro_batch_tokens or with "

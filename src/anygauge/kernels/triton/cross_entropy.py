@@ -1,4 +1,4 @@
-"""Cross-entropy of one row of logits per program: one pass for the loss, one to write the gradient in their place."""
+"""Cross-entropy in two passes over each row of logits: its statistics, and then its gradient in their place."""
 
 import torch
 import triton
@@ -9,48 +9,56 @@ _BLOCK = 8192
 
 
 @triton.jit
-def cross_entropy_kernel(
+def statistics_kernel(
     logits_at: tl.tensor,
     targets_at: tl.tensor,
-    losses_at: tl.tensor,
-    factor: tl.tensor,
-    GRADIENT: tl.constexpr,
+    lse_at: tl.tensor,
+    chosen_at: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     row_at = logits_at + token * VOCABULARY
     target = tl.load(targets_at + token)
-    chosen = tl.load(row_at + target).to(tl.float32)
-    highest = chosen
-    total = tl.zeros_like(chosen)
+    chosen = tl.load(row_at + target, mask=(target >= 0) & (target < VOCABULARY), other=0.0)
+    highest = tl.load(row_at).to(tl.float32)
+    total = tl.zeros_like(highest)
     for start in range(0, VOCABULARY, BLOCK):
         column = start + tl.arange(0, BLOCK)
         scores = tl.load(row_at + column, mask=column < VOCABULARY, other=float("-inf")).to(tl.float32)
         higher = tl.maximum(highest, tl.max(scores, axis=0))
         total = total * tl.exp(highest - higher) + tl.sum(tl.exp(scores - higher), axis=0)
         highest = higher
-    tl.store(losses_at + token, tl.log(total) + (highest - chosen))
-    if GRADIENT:
-        tl.debug_barrier()  # every thread has read the target's logit before one overwrites it
-        for start in range(0, VOCABULARY, BLOCK):
-            column = start + tl.arange(0, BLOCK)
-            scores = tl.load(row_at + column, mask=column < VOCABULARY, other=0.0).to(tl.float32)
-            gradient = tl.exp(scores - highest) / total - tl.where(column == target, 1.0, 0.0)
-            tl.store(row_at + column, gradient * factor, mask=column < VOCABULARY)
+    tl.store(lse_at + token, tl.log(total) + highest)
+    tl.store(chosen_at + token, chosen.to(tl.float32))
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, factor: float | None) -> Tensor:
+@triton.jit
+def gradient_kernel(
+    logits_at: tl.tensor,
+    targets_at: tl.tensor,
+    lse_at: tl.tensor,
+    factor: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    place = logits_at + token * VOCABULARY + column
+    scores = tl.load(place, mask=column < VOCABULARY, other=0.0).to(tl.float32)
+    is_target = tl.where(column == tl.load(targets_at + token), 1.0, 0.0)
+    tl.store(place, (tl.exp(scores - tl.load(lse_at + token)) - is_target) * factor, mask=column < VOCABULARY)
+
+
+def statistics(logits: Tensor, targets: Tensor) -> Tensor:
+    """[2, tokens]: each row's log-sum-exp, and its target's logit or 0 for a target outside the row."""
     tokens, vocabulary = logits.shape
-    losses = logits.new_empty(tokens, dtype=torch.float32)
-    cross_entropy_kernel[(tokens,)](
-        logits,
-        targets,
-        losses,
-        float(factor or 0),
-        GRADIENT=factor is not None,
-        VOCABULARY=vocabulary,
-        BLOCK=_BLOCK,
-        num_warps=16,
-    )
-    return losses
+    both = logits.new_empty((2, tokens), dtype=torch.float32)
+    statistics_kernel[(tokens,)](logits, targets, both[0], both[1], VOCABULARY=vocabulary, BLOCK=_BLOCK, num_warps=16)
+    return both
+
+
+def write_gradient(logits: Tensor, targets: Tensor, lse: Tensor, factor: float) -> None:
+    tokens, vocabulary = logits.shape
+    grid = (tokens, triton.cdiv(vocabulary, _BLOCK))
+    gradient_kernel[grid](logits, targets, lse, float(factor), VOCABULARY=vocabulary, BLOCK=_BLOCK, num_warps=16)

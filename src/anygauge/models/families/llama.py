@@ -56,7 +56,7 @@ class Family(BaseModel):
             init_std=self.initializer_range,
             max_positions=self.max_position_embeddings,
             tied=self.tie_word_embeddings,
-            pad_id=pad if pad is not None and abs(pad) < self.vocab_size else None,
+            pad_id=pad % self.vocab_size if pad is not None and abs(pad) < self.vocab_size else None,
         )
 
     def exported_config(self, config: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,65 @@
+"""Every rank writes its own pieces of a checkpoint, in the background. The leader adds the index once all are there."""
+
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+
+import psutil
+
+from anygauge.checkpoint.store import Checkpoints, Part, Progress, Tensors, write_part
+from anygauge.job.errors import RunError
+from anygauge.parallel.world import World
+
+
+class Saver:
+    def __init__(self, checkpoints: Checkpoints, keep: int, world: World) -> None:
+        self._checkpoints, self._keep = checkpoints, keep
+        self._world = world.with_new_channel()
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+
+    def save(self, progress: Progress, tensors: Tensors, training_goes_on: bool) -> None:
+        """Returns once the tensors may change again. A host with no room for a copy writes before it returns."""
+        self.wait()
+        size = sum(tensor.nbytes for pieces in tensors.values() for _, tensor in pieces)
+        copies = training_goes_on and 2 * size * self._world.local_size < psutil.virtual_memory().available
+        if copies:
+            tensors = {role: [(p, t.to("cpu", copy=True)) for p, t in pieces] for role, pieces in tensors.items()}
+        self._pending = self._thread.submit(self._write, replace(progress), tensors)
+        if not copies:
+            self.wait()
+
+    def check(self) -> None:
+        """Raises what a save that has ended raised."""
+        if self._pending is not None and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _write(self, progress: Progress, tensors: Tensors) -> None:
+        world, draft = self._world, self._checkpoints.draft(progress.step)
+        part: Part | OSError
+        try:
+            part = write_part(draft, tensors, f"-rank-{world.rank}" if world.size > 1 else "")
+        except OSError as error:
+            part = error
+        parts = world.gather_on_leader(part)
+        if not world.leads:
+            return
+        try:
+            if failure := next((each for each in parts if isinstance(each, OSError)), None):
+                raise failure
+            self._checkpoints.publish(progress, [each for each in parts if isinstance(each, Part)])
+        except OSError as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise RunError(
+                f"Can't save step {progress.step} in {self._checkpoints.folder}: {error}.\n"
+                "The earlier checkpoints are intact. Put that right, and run the same command again."
+            ) from None
+        self._checkpoints.prune(progress.step, self._keep)

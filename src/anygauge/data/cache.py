@@ -1,0 +1,61 @@
+"""The cache of tokenized files. An entry is named by all that decides its content, and may be deleted between jobs."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock
+
+from anygauge.job.errors import InputError
+from anygauge.job.places import atomic_folder, cache_folder, write_atomically
+
+T = TypeVar("T")
+Progress = Callable[[Path, int], None]
+
+_VERSION = 1  # raise it whenever the same inputs would give other tokens
+_REMEMBER_HASH_FROM_BYTES = 64 * 2**20
+
+
+def cached(path: Path, recipe: list[Any], write: Callable[[Path], None], read: Callable[[Path], T]) -> T:
+    """Of the ranks that ask for one entry, one writes it while the others wait."""
+    entry = cache_folder() / "tokens" / _name([_VERSION, _content_hash(path), *recipe])
+    with suppress(OSError, ValueError, InputError):  # absent, or cut short
+        return read(entry)
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(entry.with_suffix(".lock")):
+            with suppress(OSError, ValueError, InputError):
+                return read(entry)
+            with atomic_folder(entry) as draft:
+                write(draft)
+        return read(entry)
+    except OSError as error:
+        raise InputError(
+            f"Can't write tokens to {entry.parent}: {error.strerror}. Set ANYGAUGE_CACHE to another folder."
+        ) from None
+
+
+def _content_hash(path: Path) -> str:
+    """That of a large file is remembered until the file is touched, or every start would read the whole corpus."""
+    try:
+        status = path.stat()
+        state = [str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        memo, large = cache_folder() / "hashes" / _name(state), status.st_size >= _REMEMBER_HASH_FROM_BYTES
+        if large and memo.exists():
+            return memo.read_text(encoding="utf-8")
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"Can't read {path}: {error.strerror}.") from None
+    if large:
+        with suppress(OSError):
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(memo, digest)
+    return digest
+
+
+def _name(parts: list[Any]) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]

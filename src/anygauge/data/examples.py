@@ -1,0 +1,52 @@
+"""What training needs of a set of examples, whether they are rows or windows."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygauge.data.order import Indices
+
+UNTRAINED = -1
+
+Tokens = tuple[NDArray[np.integer], NDArray[np.bool_]]  # ids, and whether predicting each is in the loss
+
+
+class Segment(NamedTuple):
+    """Tokens that attend to each other, with their targets already shifted, so that any cut of them is valid."""
+
+    inputs: Indices
+    targets: Indices
+
+
+def as_segment(tokens: Tokens) -> Segment:
+    ids, trained = tokens[0].astype(np.int64), tokens[1]
+    return Segment(ids, np.append(np.where(trained[1:], ids[1:], UNTRAINED), UNTRAINED))
+
+
+class Examples(ABC):
+    name: str
+    sizes: list[int]  # the examples of each source; an index runs through the sources in turn
+    longest: int
+    tokens: int
+    has_conversations = False
+
+    def __len__(self) -> int:
+        return sum(self.sizes)
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> Tokens: ...
+
+    @abstractmethod
+    def segments(self, index: int) -> list[Segment]: ...
+
+    @abstractmethod
+    def lengths(self, indices: Indices) -> Indices: ...
+
+    @abstractmethod
+    def trained_tokens(self, indices: Indices) -> int: ...
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Of the tokens, so that moving or reformatting a file is no change."""

@@ -1,0 +1,131 @@
+"""What each entry of `data.train`, `data.val` or `data.test` stands for."""
+
+import fnmatch
+import glob
+import re
+import sys
+from collections.abc import Collection
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from anygauge.job.errors import InputError, did_you_mean, first_line
+from anygauge.job.places import user_path
+
+MOCK = "mock"
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".txt", ".idx")
+
+_KINDS = ".json, .jsonl, .parquet, .txt or .bin and .idx"
+_HUB_ID = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<pattern>.+))?")
+_SPLIT_WORDS = {"train": {"train"}, "val": {"validation", "valid", "val", "dev"}, "test": {"test"}}
+
+
+@dataclass(frozen=True)
+class DataSource:
+    name: str
+    files: tuple[Path, ...]  # none for mock data; an indexed pair is its .idx
+
+
+def as_list(sources: str | list[str] | None) -> list[str]:
+    return [sources] if isinstance(sources, str) else sources or []
+
+
+def is_local(source: str) -> bool:
+    """A hub id is `owner/name`, where no such folder and no data suffix says otherwise."""
+    found = _HUB_ID.fullmatch(source)
+    if source == MOCK or not found:
+        return source != MOCK
+    name = Path(found["name"])
+    return name.parent.exists() or name.suffix.lower() in (*SUFFIXES, ".bin")
+
+
+def find_sources(sources: str | list[str] | None, key: str, held_out: Collection[Path] = ()) -> list[DataSource]:
+    """`held_out` files are passed over where a folder or a glob would take them in."""
+    found = []
+    for source in as_list(sources):
+        if is_local(source):
+            files = _local_files(user_path(source), key, {file.resolve() for file in held_out})
+        else:
+            files = [] if source == MOCK else _hub_files(source, key)
+        found.append(DataSource(source, tuple(files)))
+    return found
+
+
+def _local_files(path: Path, key: str, held_out: set[Path]) -> list[Path]:
+    if path.is_file() or Path(f"{path}.idx").is_file():
+        matches = [path if path.is_file() else Path(f"{path}.idx")]
+    else:
+        if path.is_dir():
+            matches = [file for file in path.iterdir() if file.suffix.lower() in SUFFIXES and file.name[0] != "."]
+        else:
+            matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
+        matches = [file for file in matches if file.is_file() and file.resolve() not in held_out]
+    files = sorted({(file.with_suffix(".idx") if file.suffix == ".bin" else file).absolute() for file in matches})
+    if not files:
+        raise InputError(f"{key}: {_why_nothing(path)}")
+    for file in files:
+        if file.suffix.lower() not in SUFFIXES:
+            raise InputError(f"{key}: {file} is not a {_KINDS} file. Convert it to JSON Lines.")
+    return files
+
+
+def _why_nothing(path: Path) -> str:
+    if path.is_dir():
+        return f"the folder {path} holds no {_KINDS} file to use. Check the path."
+    if path.exists():
+        return f"{path} is not a regular file. Save the rows to a .jsonl file."
+    neighbours = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
+    return f"no file matches {path.absolute()}.{did_you_mean(path.name, neighbours) or ' Check the path.'}"
+
+
+def _hub_files(source: str, key: str) -> list[Path]:
+    import huggingface_hub as hub
+
+    name, _, pattern = source.partition(":")
+    try:
+        with nullcontext() if sys.stderr.isatty() else hub.utils.disable_progress_bars():
+            try:
+                listed = hub.list_repo_files(name, repo_type="dataset")
+            except Exception as error:  # offline, what was downloaded before will do
+                listed = _cached_files(name, error)
+            files = _choose_files(source, key, listed, pattern)
+            return [Path(hub.hf_hub_download(name, file, repo_type="dataset")) for file in files]
+    except InputError:
+        raise
+    except Exception as error:  # the hub's HTTP library, and with it the error types, differs between its versions
+        raise InputError(
+            f"{key}: {source} is not a local path, and could not be fetched as a hub data set ({first_line(error)}).\n"
+            "Check the name and the network; log in for a private or gated one."
+        ) from None
+
+
+def _cached_files(name: str, cause: Exception) -> list[str]:
+    import huggingface_hub as hub
+
+    if not hub.is_offline_mode():  # or a passing network fault would quietly shrink the data to what is at hand
+        raise cause
+    folder = Path(hub.snapshot_download(name, repo_type="dataset", local_files_only=True, allow_patterns=[]))
+    return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+
+
+def _choose_files(source: str, key: str, listed: list[str], pattern: str) -> list[str]:
+    """By the pattern; else the files named for the key's split; else all, if none is named for any."""
+    readable = [file for file in sorted(listed) if file.lower().endswith(SUFFIXES[:-1])]
+    files = [file for file in readable if not re.fullmatch(r"dataset_(infos?|dict)\.json|(?i:licen[cs]e).*", file)]
+    if pattern:
+        files = fnmatch.filter(files, pattern)
+    else:
+        words = {file: set(re.split(r"[^a-z]+", file.lower())) for file in files}
+        split = key.removeprefix("data.")
+        if split != "train" or any(each & names for each in words.values() for names in _SPLIT_WORDS.values()):
+            files = [file for file in files if words[file] & _SPLIT_WORDS[split]]
+    folders = sorted({str(PurePosixPath(file).parent) for file in files})
+    if not files:
+        example = f"Its data files include {', '.join(readable[:3])}" if readable else f"It has no {_KINDS} files"
+        raise InputError(f"{key}: found no files to use in {source}. {example}.\nChoose some with NAME:PATTERN.")
+    if len(folders) > 1 and not pattern:
+        raise InputError(
+            f"{key}: {source} has {len(folders)} parts, such as {', '.join(folders[:4])}.\n"
+            f"Choose one with {key}='{source}:{folders[0]}/*'."
+        )
+    return files

@@ -1,0 +1,121 @@
+"""Pre-training examples: windows of `seq_len` tokens over documents laid end to end.
+
+A window's place is arithmetic, so there is no index of windows to build or to hold.
+"""
+
+import bisect
+import hashlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from anygauge.data.examples import Examples, Segment, Tokens
+from anygauge.data.indexed import IndexedFile
+from anygauge.data.order import Indices, mix
+from anygauge.job.errors import InputError
+
+
+class Corpus:
+    """One source's shards, as one run of tokens."""
+
+    def __init__(self, name: str, files: list[IndexedFile]) -> None:
+        self.name, self.files = name, [file for file in files if file.tokens]
+        self._starts = [0, *itertools.accumulate(file.tokens for file in self.files)]
+        self.tokens = self._starts[-1]
+
+    def read(self, start: int, stop: int) -> Indices:
+        return np.concatenate([file.read(low, high) for file, _, low, high in self._parts(start, stop)], dtype=np.int64)
+
+    def document_starts(self, start: int, stop: int) -> list[int]:
+        parts = self._parts(start, stop)
+        return [first + place for file, first, low, high in parts for place in file.document_starts(low, high)]
+
+    def fingerprint(self) -> str:
+        return "".join(file.fingerprint() for file in self.files)
+
+    def _parts(self, start: int, stop: int) -> Iterator[tuple[IndexedFile, int, int, int]]:
+        for which in range(bisect.bisect_right(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)):
+            file, first = self.files[which], self._starts[which]
+            yield file, first, max(0, start - first), min(file.tokens, stop - first)
+
+
+class MockCorpus(Corpus):
+    """Random tokens, with low ids more likely so that there is something to learn."""
+
+    def __init__(self, name: str, key: str, tokens: int, vocabulary: int) -> None:
+        super().__init__(name, [])
+        self.tokens, self._vocabulary = tokens, vocabulary
+        self._key = np.frombuffer(hashlib.sha256(key.encode()).digest()[:8], "<u8")[0]
+
+    def read(self, start: int, stop: int) -> Indices:
+        bits = mix(mix(np.arange(start, stop, dtype=np.uint64) + self._key))
+        uniform = (bits >> np.uint64(40)) / 2**24
+        return (uniform * uniform * uniform * self._vocabulary).astype(np.int64)
+
+    def document_starts(self, start: int, stop: int) -> list[int]:
+        return []
+
+    def fingerprint(self) -> str:
+        return f"mock {self._key} {self._vocabulary}"
+
+
+@dataclass(frozen=True)
+class Stretch:
+    corpus: Corpus
+    windows: range
+
+
+def count_windows(corpus: Corpus, seq_len: int) -> int:
+    """A window also needs the token after it, as its last target. A corpus shorter than that is one short window."""
+    if corpus.tokens < 2:
+        raise InputError(f"{corpus.name} has no text to train on. Check it.")
+    return max(1, (corpus.tokens - 1) // seq_len)
+
+
+class Windows(Examples):
+    def __init__(self, name: str, stretches: list[Stretch], seq_len: int, across: bool, vocabulary: int) -> None:
+        self.name, self.stretches = name, stretches
+        self._seq_len, self._across_documents, self._vocabulary = seq_len, across, vocabulary
+        self.sizes = [len(stretch.windows) for stretch in stretches]
+        self._starts = np.cumsum([0, *self.sizes])
+        self._lengths = np.array([min(seq_len, stretch.corpus.tokens - 1) for stretch in stretches])
+        self.longest, self.tokens = int(self._lengths.max()), int(self._lengths @ self.sizes)
+        for start, size in zip(self._starts, self.sizes, strict=False):  # a wrong tokenizer shows at once
+            if size:
+                self[start]
+
+    def __getitem__(self, index: int) -> Tokens:
+        corpus, start, stop = self._place(index)
+        ids = corpus.read(start, stop + 1)
+        if ids.max() >= self._vocabulary or ids.min() < 0:
+            wrong = int(ids.max() if ids.min() >= 0 else ids.min())
+            raise InputError(
+                f"{corpus.name} has the token id {wrong:,} near token {start:,}, but the model has "
+                f"{self._vocabulary:,} tokens. Use the model's own tokenizer, or raise model.overrides.vocab_size."
+            )
+        return ids, np.arange(len(ids)) > 0
+
+    def segments(self, index: int) -> list[Segment]:
+        corpus, start, stop = self._place(index)
+        ids = self[index][0].astype(np.int64)
+        inside = [] if self._across_documents else corpus.document_starts(start + 1, stop)
+        cuts = sorted({0, stop - start, *(place - start for place in inside)})
+        return [Segment(ids[low:high], ids[low + 1 : high + 1]) for low, high in itertools.pairwise(cuts)]
+
+    def lengths(self, indices: Indices) -> Indices:
+        return self._lengths[np.searchsorted(self._starts, indices, "right") - 1]
+
+    def trained_tokens(self, indices: Indices) -> int:
+        return int(self.lengths(indices).sum())
+
+    def fingerprint(self) -> str:
+        parts = [(each.corpus.fingerprint(), each.windows.start, each.windows.stop) for each in self.stretches]
+        return hashlib.sha256(f"{parts} {self._seq_len}".encode()).hexdigest()
+
+    def _place(self, index: int) -> tuple[Corpus, int, int]:
+        which = int(np.searchsorted(self._starts, index, "right")) - 1
+        stretch = self.stretches[which]
+        start = stretch.windows[int(index - self._starts[which])] * self._seq_len
+        return stretch.corpus, start, start + int(self._lengths[which])

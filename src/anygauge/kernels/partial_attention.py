@@ -1,0 +1,112 @@
+"""Attention between some chunks of each example and some others, with the log-sum-exp that merges such parts.
+
+Queries are [tokens, heads, size] and the log-sum-exp is [tokens, heads]. Either the two sides are the same chunks, or
+all keys come before all queries.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from anygauge.kernels import attention
+
+_QUERY_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Chunks:
+    numbers: tuple[int, ...]  # which chunks of each example are here, in order
+    sizes: tuple[int, ...]  # of one chunk, for each example
+    offsets: Tensor  # where each example starts, on the device
+
+    @property
+    def longest(self) -> int:
+        return len(self.numbers) * max(self.sizes)
+
+    def examples(self, device: torch.device) -> Iterator[tuple[int, Tensor]]:
+        """Each example's first row here, and its tokens' places in the whole example."""
+        start = 0
+        for size in self.sizes:
+            yield start, torch.cat([torch.arange(n * size, (n + 1) * size, device=device) for n in self.numbers])
+            start += len(self.numbers) * size
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, queries: Chunks, keys: Chunks, window: int | None) -> tuple[Tensor, Tensor]:
+    """A query that sees none of these keys gets zeros, and a log-sum-exp of minus infinity."""
+    if _flash_serves(q, window):
+        out, lse, *_ = torch.ops.aten._flash_attention_forward(q, k, v, *_flash_arguments(queries, keys), False)
+        return out, lse.T
+    out, lse = torch.empty_like(q, dtype=torch.float32), q.new_empty(q.shape[:2], dtype=torch.float32)
+    for rows, columns, scores in _score_blocks(q, k, queries, keys, window):
+        block_lse = scores.logsumexp(-1)
+        weights = scores.sub_(block_lse.clamp(min=torch.finfo(torch.float32).min)[..., None]).exp_()
+        out[rows] = torch.einsum("hgqk,khd->qhgd", weights, v[columns].float()).flatten(1, 2)
+        lse[rows] = block_lse.flatten(0, 1).T
+    return out, lse
+
+
+def attend_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    queries: Chunks,
+    keys: Chunks,
+    window: int | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """This part's share of the gradients, given the output and the log-sum-exp of the whole."""
+    if _flash_serves(q, window):
+        no_dropout = (q.new_zeros(2, dtype=torch.uint64), q.new_empty(0))
+        gradients: tuple[Tensor, Tensor, Tensor] = torch.ops.aten._flash_attention_backward(
+            dout.contiguous(), q, k, v, out, lse.T.contiguous(), *_flash_arguments(queries, keys), *no_dropout
+        )
+        return gradients
+    dq, dk, dv = (torch.zeros_like(x, dtype=torch.float32) for x in (q, k, v))
+    for rows, columns, scores in _score_blocks(q, k, queries, keys, window):
+        block_q, block_dout, block_out = (_grouped(x[rows], k) for x in (q, dout, out))
+        weights = scores.sub_(lse[rows].T.unflatten(0, (k.shape[1], -1))[..., None]).exp_()
+        dv[columns] += torch.einsum("hgqk,qhgd->khd", weights, block_dout)
+        dscores = torch.einsum("qhgd,khd->hgqk", block_dout, v[columns].float())
+        dscores.sub_((block_dout * block_out).sum(-1).permute(1, 2, 0)[..., None]).mul_(weights)
+        dq[rows] = torch.einsum("hgqk,khd->qhgd", dscores, k[columns].float()).flatten(1, 2)
+        dk[columns] += torch.einsum("hgqk,qhgd->khd", dscores, block_q)
+    return dq.mul_(q.shape[-1] ** -0.5), dk.mul_(q.shape[-1] ** -0.5), dv
+
+
+def _flash_serves(q: Tensor, window: int | None) -> bool:
+    """Flash attention measures a window in rows, and the chunks of a zigzag are not neighbours."""
+    return window is None and attention.has_flash(q.device, q.dtype, q.shape[-1])
+
+
+def _flash_arguments(queries: Chunks, keys: Chunks) -> tuple[Tensor, Tensor, int, int, float, bool]:
+    return queries.offsets, keys.offsets, queries.longest, keys.longest, 0.0, queries.numbers == keys.numbers
+
+
+def _grouped(x: Tensor, k: Tensor) -> Tensor:
+    """[tokens, key heads, queries per key head, size], in fp32."""
+    return x.float().unflatten(1, (k.shape[1], -1))
+
+
+def _score_blocks(
+    q: Tensor, k: Tensor, queries: Chunks, keys: Chunks, window: int | None
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Masked scores [key heads, group, queries, keys] for a block of queries at a time."""
+    for (first_query, query_places), (first_key, key_places) in zip(
+        queries.examples(q.device), keys.examples(q.device), strict=True
+    ):
+        for start in range(0, len(query_places), _QUERY_BLOCK):
+            places = query_places[start : start + _QUERY_BLOCK]
+            seen = start + len(places) if queries.numbers == keys.numbers else len(key_places)
+            rows = slice(first_query + start, first_query + start + len(places))
+            columns = slice(first_key, first_key + seen)
+            scores = torch.einsum("qhgd,khd->hgqk", _grouped(q[rows], k) * q.shape[-1] ** -0.5, k[columns].float())
+            age = places[:, None] - key_places[:seen]
+            yield (
+                rows,
+                columns,
+                scores.masked_fill_(age < 0 if window is None else (age < 0) | (age >= window), -torch.inf),
+            )

@@ -1,0 +1,39 @@
+"""Context parallelism: Ulysses inside, a ring outside.
+
+A rank arrives with a stretch of its ring position's tokens and all its heads. Ulysses trades that for all those tokens
+and a share of the heads; the ring then brings round the other positions' keys.
+"""
+
+import math
+
+from torch import Tensor
+
+from anygauge.kernels.attention import packed_attention
+from anygauge.parallel.collectives import all_to_all, paired
+from anygauge.parallel.mesh import Group, Mesh
+from anygauge.parallel.ring import ring_attention
+
+
+def context_attention(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: tuple[int, ...], window: int | None, mesh: Mesh
+) -> Tensor:
+    ulysses = mesh.ulysses
+    if ulysses.size > 1:
+        copies = ulysses.size // math.gcd(k.shape[1], ulysses.size)  # so that every rank gets whole key heads
+        k, v = (x[:, :, None].expand(-1, -1, copies, -1).flatten(1, 2) for x in (k, v))
+        q, k, v = (
+            _exchange(x.unflatten(1, (ulysses.size, -1)).transpose(0, 1), ulysses).flatten(0, 1) for x in (q, k, v)
+        )
+    if mesh.ring.size > 1:
+        mixed = ring_attention(q, k, v, offsets, lengths, window, mesh.ring)
+    else:
+        # As a view, v would keep the unrotated q and k alive until the backward pass.
+        mixed = packed_attention(q, k, v.contiguous(), offsets, lengths, window)
+    if ulysses.size > 1:
+        mixed = _exchange(mixed.unflatten(0, (ulysses.size, -1)), ulysses).transpose(0, 1).flatten(1, 2)
+    return mixed
+
+
+def _exchange(x: Tensor, group: Group) -> Tensor:
+    """[ranks, tokens, heads, size]: entry i goes to rank i, and is replaced by what that rank sent."""
+    return paired(x, group, all_to_all, all_to_all)

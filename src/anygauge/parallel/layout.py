@@ -1,0 +1,155 @@
+"""How a job's ranks are divided among the kinds of parallelism, and which divisions a model allows."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from anygauge.job.errors import InputError
+from anygauge.job.schema import ParallelSection
+
+# From the ranks that talk least to those that talk most, so that neighbours on one machine share the last.
+DIMENSIONS = ("pipeline", "replicate", "shard", "ring", "ulysses", "tensor")
+_SPLITS = ("tensor", "ulysses", "ring", "pipeline")
+_SUGGESTIONS = 3
+
+
+class Sizes(Protocol):
+    @property
+    def heads(self) -> int: ...
+    @property
+    def kv_heads(self) -> int: ...
+    @property
+    def layers(self) -> int: ...
+    @property
+    def head_cost_in_layers(self) -> float: ...
+
+
+@dataclass(frozen=True)
+class Layout:
+    replicate: int = 1
+    shard: int = 1
+    ulysses: int = 1
+    ring: int = 1
+    tensor: int = 1
+    pipeline: int = 1
+    sequence: bool = False
+    schedule: str = "1f1b"
+    stage_layers: tuple[int, ...] = ()  # stage i runs on pipeline rank i % pipeline
+
+    @property
+    def ranks(self) -> int:
+        return math.prod(getattr(self, name) for name in DIMENSIONS)
+
+    @property
+    def data_ranks(self) -> int:
+        return self.replicate * self.shard
+
+    @property
+    def context_ranks(self) -> int:
+        return self.ulysses * self.ring
+
+    @property
+    def weight_shards(self) -> int:
+        return self.shard * self.context_ranks
+
+    @property
+    def example_multiple(self) -> int:
+        """The ring gives each rank one chunk from each end of an example."""
+        return 2 * self.ring if self.ring > 1 else 1
+
+    @property
+    def pack_multiple(self) -> int:
+        return self.example_multiple * self.ulysses * (self.tensor if self.sequence else 1)
+
+    def stages_of(self, pipeline_rank: int) -> dict[int, range]:
+        """The layers of each stage that a rank runs, by the stage's number."""
+        bounds = [0, *itertools.accumulate(self.stage_layers)]
+        numbers = range(pipeline_rank, len(self.stage_layers), self.pipeline)
+        return {number: range(bounds[number], bounds[number + 1]) for number in numbers}
+
+    def __str__(self) -> str:
+        parts = [f"{name} {getattr(self, name)}" for name in DIMENSIONS if getattr(self, name) > 1]
+        return " x ".join(parts) + (" with sequence parallelism" if self.sequence else "")
+
+
+def choose_layout(asked: ParallelSection, ranks: int, model: Sizes, seq_len: int) -> Layout:
+    """Ranks that the job leaves open go to `shard`, or to `replicate` if only that is `auto`."""
+    fixed = {name: getattr(asked, name) for name in DIMENSIONS if getattr(asked, name) != "auto"}
+    layout = Layout(**fixed, sequence=asked.sequence and asked.tensor > 1, schedule=asked.pipeline_schedule)
+    if open_name := next((name for name in ("shard", "replicate") if name not in fixed), None):
+        layout = replace(layout, **{open_name: max(1, ranks // layout.ranks)})  # type: ignore[arg-type]
+    if layout.ranks != ranks:
+        needed = math.prod(fixed.values())
+        named = " x ".join(f"{name} {size}" for name, size in fixed.items() if size > 1) or "shard 1 x replicate 1"
+        multiple = "a multiple of " if open_name else ""
+        rule = f"{named} needs {multiple}{needed} ranks, and the job has {ranks}"
+        raise _refusal(rule, layout, ranks, model, seq_len, f"launch.procs={needed}")
+    if broken := _broken_rule(layout, model, seq_len):
+        raise _refusal(broken, layout, ranks, model, seq_len)
+    return replace(layout, stage_layers=_stage_layers(asked.stage_layers, layout, model))
+
+
+def _broken_rule(layout: Layout, model: Sizes, seq_len: int) -> str | None:
+    if model.kv_heads % layout.tensor:
+        return f"tensor ({layout.tensor}) must divide the model's {model.kv_heads} key-value heads"
+    if model.heads % (layout.tensor * layout.ulysses):
+        return f"tensor x ulysses ({layout.tensor * layout.ulysses}) must divide the model's {model.heads} heads"
+    stages = layout.pipeline * (2 if layout.schedule == "interleaved" and layout.pipeline > 1 else 1)
+    if stages > model.layers:
+        return f"the pipeline's {stages} stages each need one of the model's {model.layers} layers"
+    if seq_len < layout.pack_multiple:
+        return f"data.seq_len ({seq_len}) must be at least the {layout.pack_multiple} parts that a sequence is cut into"
+    return None
+
+
+def _stage_layers(asked: list[int] | None, layout: Layout, model: Sizes) -> tuple[int, ...]:
+    if layout.pipeline == 1:  # a job written for a pipeline also runs without one
+        return (model.layers,)
+    if asked is None:
+        twice = layout.schedule != "1f1b" and 2 * layout.pipeline <= model.layers
+        return _balanced(layout.pipeline * (2 if twice else 1), model)
+    per_rank, rest = divmod(len(asked), layout.pipeline)
+    fits = {"1f1b": per_rank == 1, "interleaved": per_rank > 1, "zero_bubble": per_rank > 0}[layout.schedule]
+    if sum(asked) != model.layers or rest or not fits:
+        count = {"1f1b": "one stage", "interleaved": "two or more stages", "zero_bubble": "as many stages"}
+        example = ",".join(map(str, _stage_layers(None, layout, model)))
+        raise InputError(
+            f"parallel.stage_layers must add up to the model's {model.layers} layers, with {count[layout.schedule]} "
+            f"for each of the {layout.pipeline} pipeline ranks.\nLeave it out, or try parallel.stage_layers={example}."
+        )
+    return tuple(asked)
+
+
+def _balanced(stages: int, model: Sizes) -> tuple[int, ...]:
+    """The last stage also runs the head, so it may get fewer layers."""
+    layers = [1] * stages
+    for _ in range(model.layers - stages):
+        costs = [*layers[:-1], layers[-1] + model.head_cost_in_layers]
+        layers[min(reversed(range(stages)), key=costs.__getitem__)] += 1
+    return tuple(layers)
+
+
+def _refusal(rule: str, asked: Layout, ranks: int, model: Sizes, seq_len: int, more_ranks: str = "") -> InputError:
+    def distance(layout: Layout) -> tuple[float, int]:
+        steps = sum(abs(math.log(getattr(layout, name) / getattr(asked, name))) for name in _SPLITS)
+        return round(steps, 6), -layout.data_ranks
+
+    options = [more_ranks] if more_ranks and not _broken_rule(asked, model, seq_len) else []
+    working = (layout for layout in _layouts(asked, ranks) if not _broken_rule(layout, model, seq_len))
+    for layout in sorted(working, key=distance)[:_SUGGESTIONS]:
+        changed = [name for name in DIMENSIONS if getattr(layout, name) != getattr(asked, name)]
+        options.append(" ".join(f"parallel.{name}={getattr(layout, name)}" for name in changed))
+    listed = "".join(f"\n  {option}" for option in options[:_SUGGESTIONS])
+    return InputError(f"This layout is impossible: {rule}. The nearest that work:{listed}")
+
+
+def _layouts(asked: Layout, ranks: int) -> Iterator[Layout]:
+    divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
+    for tensor, ulysses, ring, pipeline in itertools.product(divisors, repeat=len(_SPLITS)):
+        data_ranks, rest = divmod(ranks, tensor * ulysses * ring * pipeline)
+        if not rest:
+            replicate = asked.replicate if data_ranks % asked.replicate == 0 else 1
+            split = replace(asked, tensor=tensor, ulysses=ulysses, ring=ring, pipeline=pipeline)
+            yield replace(split, replicate=replicate, shard=data_ranks // replicate)

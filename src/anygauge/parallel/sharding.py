@@ -1,0 +1,96 @@
+"""Data parallelism, which is always FSDP2: replicating is sharding over a group of one."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anygauge.parallel.mesh import Mesh
+from anygauge.parallel.placement import PlacedModule
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """Not `full`: weights are gathered once a step, gradients reduced once, and a frozen base stays whole."""
+
+    full: bool = False
+    offloads: bool = False  # the fp32 weights, their gradients and the optimizer are on the host
+
+
+def materialise(
+    model: nn.Module,
+    layers: Iterable[nn.Module],
+    mesh: Mesh,
+    sharding: Sharding,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> None:
+    """Give a meta model unfilled storage for this rank's pieces. Trained ones are fp32, or updates would round away."""
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if not parameter.requires_grad:
+                setattr(module, name, nn.Parameter(parameter.to(dtype), requires_grad=False))
+    if mesh.fsdp is not None:
+        _shard(model, layers, mesh, sharding, device, dtype)
+
+    def storage(meta: Tensor) -> Tensor:
+        return torch.empty_like(meta, device="cpu" if sharding.offloads and _is_sharded(meta) else device)
+
+    model._apply(storage)
+
+
+def set_last_backward(model: nn.Module, mesh: Mesh, sharding: Sharding, last: bool) -> None:
+    """Between the micro-batches of a step, as little as memory allows is sent."""
+    if mesh.fsdp is not None:
+        root: Any = model
+        root.set_is_last_backward(last)
+        root.set_reshard_after_backward(last or sharding.full)
+        root.set_requires_gradient_sync(last or sharding.full)
+        root.set_requires_all_reduce(last)
+
+
+def reshard(model: nn.Module) -> None:
+    """After forward passes that no backward pass follows."""
+    for module in model.modules():
+        if release := getattr(module, "reshard", None):
+            release()
+
+
+def _shard(
+    model: nn.Module,
+    layers: Iterable[nn.Module],
+    mesh: Mesh,
+    sharding: Sharding,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> None:
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+    # Postponed weight gradients bypass FSDP2's hooks, and would pile up in the type that the weights are gathered in.
+    gathered_dtype = None if mesh.pipeline.size > 1 and mesh.layout.schedule == "zero_bubble" else dtype
+    options: dict[str, Any] = {
+        "mesh": mesh.fsdp,
+        "mp_policy": MixedPrecisionPolicy(gathered_dtype, torch.float32, cast_forward_inputs=False),
+        "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if sharding.offloads else OffloadPolicy(),
+        "ignored_params": set() if sharding.full else {each for each in model.parameters() if not each.requires_grad},
+    }
+    # The root's own weights include the head, which the backward pass needs at once.
+    for unit in (*layers, model):
+        sharded = fully_shard(unit, reshard_after_forward=sharding.full and unit is not model, **options)
+        # The loss is already divided by the step's tokens. gloo can sum, but not scale as it sums.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+    shards = mesh.weight_shards
+    for module in model.modules():
+        if isinstance(module, PlacedModule):
+            for name, placement in module.placements.items():
+                if _is_sharded(getattr(module, name)):
+                    size = math.ceil(placement.shape[0] / shards.size)  # FSDP2 cuts as torch.chunk does
+                    module.placements[name] = placement.rows(shards.rank * size, (shards.rank + 1) * size)
+
+
+def _is_sharded(parameter: Tensor) -> bool:
+    return hasattr(parameter, "_local_tensor")

@@ -1,0 +1,76 @@
+"""This rank's share of the model, and how micro-batches go through it."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from anygauge.kernels.linear import Postponed
+from anygauge.models.decoder import Decoder
+from anygauge.models.layers import projections_of
+from anygauge.models.pack import Pack
+from anygauge.parallel.sharding import Sharding, reshard, set_last_backward
+
+
+class Engine:
+    """Its losses are this rank's term: summed over all ranks, they count each token once."""
+
+    def __init__(self, stages: dict[int, Decoder], sharding: Sharding | None = None) -> None:
+        self.stages, self.modules = stages, nn.ModuleList(stages.values())
+        self._any = first = next(iter(stages.values()))
+        self.mesh, self.device, self._sharding = first.mesh, first.device, sharding or Sharding()
+        self._pipeline = None
+        if self.mesh.pipeline.size > 1:
+            from anygauge.parallel.pipeline import Pipeline
+
+            postponed: dict[int, Postponed] = {number: [] for number in stages}
+            for number, stage in stages.items():
+                for projection in projections_of(stage) if self.mesh.layout.schedule == "zero_bubble" else ():
+                    projection.postponed = postponed[number]
+            self._pipeline = Pipeline(dict(stages), postponed, self.mesh)
+
+    def accumulate_gradients(self, packs: Sequence[Pack], factor: float) -> Tensor:
+        """Adds the gradient of `factor` times the summed loss, and returns that sum."""
+        packs = [pack.to(self.device) for pack in packs]
+        losses = []
+        if self._pipeline is not None:
+            keywords = [{"pack": pack, "expected_gradient": factor} for pack in packs]
+            scaled = self._pipeline.run([pack.tokens for pack in packs], keywords, self._between(packs[0]), factor)
+            losses = [loss / factor for loss in scaled]
+        else:
+            for index, pack in enumerate(packs):
+                set_last_backward(self._any, self.mesh, self._sharding, last=index == len(packs) - 1)
+                loss = self._any(pack.tokens, pack, factor)
+                (loss * factor).backward()
+                losses.append(loss.detach())
+        return self._own_term(losses)
+
+    @torch.no_grad()
+    def loss(self, pack: Pack) -> Tensor:
+        """A forward pass only, for which a pipeline needs no schedule and no fixed size."""
+        pack, ranks, losses = pack.to(self.device), self.mesh.pipeline, []
+        for stage in self.stages.values():
+            x = pack.tokens
+            if not stage.is_first:
+                x = self._between(pack)
+                dist.recv(x, group=ranks.handle, group_src=(ranks.rank - 1) % ranks.size)
+            x = stage(x, pack)
+            if stage.is_last:
+                losses.append(x)
+            else:
+                dist.send(x, group=ranks.handle, group_dst=(ranks.rank + 1) % ranks.size)
+        return self._own_term(losses)
+
+    def evaluating(self, switched_on: bool) -> None:
+        self.modules.train(not switched_on)
+        reshard(self.modules)
+
+    def _between(self, pack: Pack) -> Tensor:
+        tokens = len(pack.tokens) // (self.mesh.tensor.size if self.mesh.layout.sequence else 1)
+        return torch.empty((tokens, self._any.shape.hidden), dtype=self._any.dtype, device=self.device)
+
+    def _own_term(self, losses: list[Tensor]) -> Tensor:
+        if losses and self.mesh.tensor.rank == 0:
+            return torch.stack(losses).double().sum()
+        return torch.zeros((), dtype=torch.float64, device=self.device)

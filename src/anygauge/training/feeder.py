@@ -1,0 +1,29 @@
+"""Builds each step's batch on a thread, while the step before it runs."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from anygauge.data.examples import Examples
+from anygauge.data.order import Order
+from anygauge.data.packing import micro_batches
+from anygauge.parallel.mesh import Mesh
+from anygauge.training.step import Batch
+
+
+class Feeder:
+    def __init__(self, dataset: Examples, order: Order, budget: int, mesh: Mesh) -> None:
+        self._dataset, self._order, self._budget, self._mesh = dataset, order, budget, mesh
+        self._thread = ThreadPoolExecutor(1)
+        self._ahead: dict[int, Future[Batch]] = {}
+
+    def batch(self, step: int) -> Batch:
+        wanted = self._ahead.get(step) or self._thread.submit(self._build, step)
+        self._ahead = {step + 1: self._thread.submit(self._build, step + 1)}
+        return wanted.result()
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def _build(self, step: int) -> Batch:
+        indices = self._order.at(step)
+        packs = micro_batches(self._dataset, indices, self._budget, self._mesh, pipelined=True)
+        return Batch(list(packs), self._dataset.trained_tokens(indices))

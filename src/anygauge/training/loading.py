@@ -1,0 +1,71 @@
+"""Settles what `auto` means on this hardware, and gives this rank its share of the model and the optimizer."""
+
+from dataclasses import asdict
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+
+from anygauge.checkpoint.store import Checkpoint
+from anygauge.data.rows import Rows
+from anygauge.devices.device import Compute, free_memory
+from anygauge.devices.host_memory import keep_freed_memory
+from anygauge.job.errors import InputError
+from anygauge.parallel.mesh import Mesh
+from anygauge.parallel.sharding import Sharding
+from anygauge.parallel.world import World
+from anygauge.training.engine import Engine
+from anygauge.training.memory import MicroBatching, RankMemory, choose_micro_batching
+from anygauge.training.optimizer import AdamW
+from anygauge.training.preflight import Checked
+
+_MEMORY_KEYS = {"micro_batch_tokens", "recompute", "sharding", "offload_optimizer", "offload_activations"}
+
+
+def make_choices(checked: Checked, compute: Compute, world: World) -> dict[str, Any]:
+    """A resume on the same layout keeps its choices, as other ones would round differently."""
+    job, datasets, layout = checked.inputs.job, checked.inputs.datasets, checked.layout
+    sharers = world.local_size if compute.device.type == "cpu" else 1
+    everyone = world.gather((compute.precision, free_memory(compute.device) // sharers))
+    if len({precision for precision, _ in everyone}) > 1:
+        raise InputError("The ranks' devices are fastest in different types. Set train.precision to one they all have.")
+    longest, train = max(dataset.longest for dataset in datasets.all), datasets.train
+    step_tokens = job.train.batch_size * train.longest
+    if isinstance(train, Rows) and job.train.batch_size <= len(train):
+        step_tokens = int(np.sort(train.all_lengths)[-job.train.batch_size :].sum())
+    basis = {"hardware": compute.hardware, "precision": compute.precision, "longest_example": longest}
+    basis |= {"step_tokens": step_tokens, "ranks": repr(layout)} | job.parallel.model_dump(include=_MEMORY_KEYS)
+
+    def choose() -> dict[str, Any]:
+        if checked.earlier and checked.earlier.choices.get("layout") == basis:
+            return checked.earlier.choices
+        ends = {0, layout.ranks - layout.ranks // layout.pipeline}  # the most in flight, and the head
+        stages = (checked.inputs.blueprint.build_stages(Mesh.of(layout, rank)) for rank in ends)
+        ranks = [RankMemory(list(each.values()), compute, job.parallel) for each in stages]
+        batching = choose_micro_batching(ranks, job.parallel, longest, step_tokens, min(free for _, free in everyone))
+        return {"layout": basis, "micro_batching": asdict(batching)}
+
+    return world.from_leader(choose)
+
+
+def load(
+    checked: Checked, compute: Compute, batching: MicroBatching, checkpoint: Checkpoint | None, world: World
+) -> tuple[Engine, AdamW]:
+    job = checked.inputs.job
+    mesh, sharding = (
+        Mesh.of(checked.layout, world.rank),
+        Sharding(batching.full_sharding, job.parallel.offload_optimizer),
+    )
+    mesh.connect(compute.device, timedelta(seconds=job.launch.timeout), sharding.offloads)
+    stages = checked.inputs.blueprint.build_stages(mesh)
+    for stage in stages.values():
+        stage.allocate(compute.device, compute.dtype, sharding)
+        stage.recompute, stage.offloads_activations = batching.recompute, job.parallel.offload_activations
+    engine = Engine(stages, sharding)
+    checked.weights.load(engine.modules, frozen_only=checkpoint is not None)
+    optimizer = AdamW(engine.modules, job.optimizer)
+    if checkpoint is not None:
+        checkpoint.restore(optimizer.tensors())
+    if compute.device.type == "cpu":
+        keep_freed_memory()
+    return engine, optimizer

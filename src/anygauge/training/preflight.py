@@ -1,0 +1,58 @@
+"""Every check of a job that needs neither a device nor another rank. It changes nothing in the run folder."""
+
+from dataclasses import dataclass
+
+from anygauge.checkpoint.run_folder import Record, RunFolder
+from anygauge.job.errors import InputError
+from anygauge.job.schema import Job
+from anygauge.models.blueprint import Blueprint
+from anygauge.models.weights import StartingWeights
+from anygauge.parallel.layout import Layout, choose_layout
+from anygauge.training import resume
+from anygauge.training.inputs import Inputs, gather_inputs
+from anygauge.training.reporter import Reporter
+
+
+@dataclass(frozen=True)
+class Request:
+    job: Job
+    output: str
+    overwrite: bool
+    accept_changes: bool
+    quiet: bool
+
+
+@dataclass(frozen=True)
+class Checked:
+    inputs: Inputs
+    layout: Layout
+    weights: StartingWeights
+    record: Record  # of this job, with its `auto` choices still to be made
+    earlier: Record | None  # of the run that it goes on from
+    finished: bool
+
+
+def earlier_record(run: RunFolder, request: Request) -> Record | None:
+    return run.read_record() if run.has_trained() and not request.overwrite else None
+
+
+def check(request: Request, run: RunFolder, earlier: Record | None, ranks: int, reporter: Reporter) -> Checked:
+    job = resume.with_recorded_choices(request.job, earlier) if earlier else request.job
+    blueprint = Blueprint.find(job.model, job.lora)
+    layout = choose_layout(job.parallel, ranks, blueprint.family.architecture(), job.data.seq_len)
+    inputs = gather_inputs(job, reporter, blueprint)
+    _refuse_inputs_inside(run, inputs)
+    weights = StartingWeights(blueprint, inputs.model, job.train.seed)
+    record = Record(inputs.job, inputs.steps, inputs.fingerprints() | weights.fingerprints(), {})
+    if earlier and not request.accept_changes and (changes := resume.changes(earlier, record)):
+        raise resume.refuse_changes(run, changes)
+    finished = earlier is not None and earlier.finished and earlier.steps == record.steps and run.model.exists()
+    return Checked(inputs, layout, weights, record, earlier, finished)
+
+
+def _refuse_inputs_inside(run: RunFolder, inputs: Inputs) -> None:
+    blueprint, datasets = inputs.blueprint, inputs.datasets
+    sources = [blueprint.source, blueprint.tokenizer_source, *([blueprint.adapter.source] if blueprint.adapter else [])]
+    for path in (*(source.folder for source in sources), *datasets.train_files, *datasets.evaluation_files):
+        if run.owns(path):
+            raise InputError(f"The job reads {path}, which its own run would replace. Choose another output.")

@@ -1,0 +1,135 @@
+"""Every layout against one process: the first weights exactly, then each step's loss and every gradient."""
+
+import itertools
+import json
+import math
+
+import pytest
+import support
+import torch
+from ranks import assemble, on_ranks, train_and_record
+from support import assert_near, series
+
+import anygauge
+
+STEPS = 3
+KINDS = ("replicate", "shard", "tensor", "ulysses", "ring", "pipeline")
+DEEP = ["model.init=random", "model.overrides.num_hidden_layers=5", "model.overrides.initializer_range=0.15"]
+LORA = ["lora.rank=3", "lora.extra_modules=q_norm,model.norm"]
+# The last step of each has one row, which leaves other data ranks, and most context ranks, nothing to train.
+JOBS = {
+    "tied, q/k norm": ("qwen3", DEEP),
+    "biases": ("llama-biases", []),
+    "LoRA": ("qwen3", [*LORA, "model.overrides.attention_bias=true", *DEEP]),
+    "LoRA on W_pack": ("baichuan", ["lora.rank=3", "lora.extra_modules=embed_tokens"]),
+    "sliding window": ("mistral", []),
+    "documents": ("llama-tied", ["data.seq_len=45", "data.attend_across_documents=false"]),
+}
+
+
+@pytest.fixture(scope="module")
+def train(model_folder, tmp_path_factory):
+    folder, numbers = tmp_path_factory.mktemp("layouts"), itertools.count()
+    rows = support.write_rows(folder / "rows.jsonl", support.chat_rows(13))
+    texts = support.write_rows(folder / "texts.jsonl", [{"text": row["output"]} for row in support.chat_rows(90)])
+
+    def run(name, ranks, *layout):
+        family, settings = JOBS[name]
+        common = [f"model.source={model_folder(family)}", f"data.train={texts if name == 'documents' else rows}"]
+        common += ["data.val_size=2", "train.batch_size=5", f"train.steps={STEPS}", "train.precision=fp32"]
+        # With a tiny eps, Adam would blow the rounding of near-zero gradients up into whole steps.
+        common += ["optimizer.lr=1e-2", "optimizer.eps=1e-3", "optimizer.weight_decay=0.1", "launch.device=cpu"]
+        job = anygauge.load_job(None, [*common, *settings, *layout, f"output={folder / str(next(numbers))}"])
+        return job.output, on_ranks(ranks, train_and_record, job)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def check(train):
+    alone = {}
+
+    def compare(name, **layout):
+        if name not in alone:
+            alone[name] = train(name, 1)
+        ranks = math.prod(layout.get(kind, 1) for kind in KINDS)
+        settings = [f"parallel.{key}={value}" for key, value in ({"micro_batch_tokens": 60} | layout).items()]
+        (output, recorded), (expected_output, expected) = train(name, ranks, *settings), alone[name]
+        torch.testing.assert_close(assemble(recorded, 0, "weights"), assemble(expected, 0, "weights"), rtol=0, atol=0)
+        for step in range(STEPS):
+            ours, theirs = assemble(recorded, step, "gradients"), assemble(expected, step, "gradients")
+            for zero in [key for key in theirs if not theirs[key].any()]:  # LoRA's A, while B is still zero
+                assert not ours.pop(zero).any() and theirs.pop(zero) is not None
+            assert_near(ours, theirs)
+        for key in ("loss", "grad_norm", "eval_loss", "tokens"):
+            assert dict(series(output, key)) == pytest.approx(dict(series(expected_output, key)), rel=1e-4), key
+        assert_near(support.saved_tensors(f"{output}/model"), support.saved_tensors(f"{expected_output}/model"))
+        return json.loads((support.Path(output) / "ranks.json").read_text()), output
+
+    return compare
+
+
+@pytest.mark.parametrize("name", ["tied, q/k norm", "biases", "LoRA"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_alone(check, kind, name):
+    check(name, **{kind: 2})
+
+
+@pytest.mark.parametrize("name", ["tied, q/k norm", "LoRA"])
+@pytest.mark.parametrize("kinds", list(itertools.combinations(KINDS, 2)), ids="-".join)
+def test_each_pair(check, kinds, name):
+    other_settings = {"sequence": True, "sharding": "full"} if name == "LoRA" else {}
+    check(name, **dict.fromkeys(kinds, 2), **other_settings)
+
+
+@pytest.mark.parametrize("name", ["tied, q/k norm", "LoRA", "documents"])
+def test_tensor_x_ulysses_x_ring_on_8_ranks(check, name):
+    check(name, tensor=2, sequence=True, ulysses=2, ring=2, recompute="full", offload_activations=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "schedule"), [("tied, q/k norm", "zero_bubble"), ("LoRA", "interleaved"), ("biases", "1f1b")]
+)
+def test_shard_x_tensor_x_pipeline_on_8_ranks(check, name, schedule):
+    check(
+        name, shard=2, tensor=2, sequence=name != "LoRA", pipeline=2, pipeline_schedule=schedule, recompute="selective"
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("biases", {"tensor": 2, "sequence": True, "recompute": "selective"}),
+        ("LoRA on W_pack", {"tensor": 4, "sequence": True}),
+        ("LoRA on W_pack", {"tensor": 2, "shard": 2}),
+        ("LoRA on W_pack", {"shard": 4, "sharding": "full", "recompute": "full"}),
+        ("tied, q/k norm", {"shard": 3, "sharding": "full", "recompute": "selective"}),
+        ("tied, q/k norm", {"shard": 2, "replicate": 2, "sharding": "full"}),
+        ("tied, q/k norm", {"offload_optimizer": True}),
+        ("LoRA", {"shard": 2, "tensor": 2, "offload_optimizer": True}),
+        ("tied, q/k norm", {"ulysses": 4}),
+        ("tied, q/k norm", {"ring": 3}),
+        ("sliding window", {"ring": 4}),
+        ("sliding window", {"ulysses": 2, "ring": 2}),
+        ("documents", {"ring": 2, "shard": 2}),
+        ("tied, q/k norm", {"pipeline": 3, "stage_layers": "1,3,1"}),
+        ("tied, q/k norm", {"pipeline": 2, "pipeline_schedule": "interleaved", "stage_layers": "2,1,1,1"}),
+        ("tied, q/k norm", {"pipeline": 2, "pipeline_schedule": "zero_bubble", "recompute": "full"}),
+        ("tied, q/k norm", {"pipeline": 2, "pipeline_schedule": "zero_bubble", "shard": 2, "sharding": "full"}),
+        ("biases", {"pipeline": 2, "pipeline_schedule": "zero_bubble", "replicate": 2}),
+        ("LoRA", {"pipeline": 2, "pipeline_schedule": "zero_bubble", "ring": 2}),
+    ],
+    ids=str,
+)
+def test_particular_layouts(check, name, layout):
+    check(name, **layout)
+
+
+def test_ranks_json_shows_what_each_rank_stores_and_processes(check):
+    (alone,), _ = check("biases")
+    ranks, output = check("biases", shard=2, ring=2)
+    assert [rank["rank"] for rank in ranks] == [0, 1, 2, 3]
+    assert sum(rank["parameters"] for rank in ranks) == alone["parameters"]
+    assert (
+        sum(rank["tokens"] for rank in ranks) == alone["tokens"] == sum(count for _, count in series(output, "tokens"))
+    )
