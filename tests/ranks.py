@@ -1,5 +1,6 @@
 """Runs a function on several gloo ranks. They fork from a server that has imported torch, and so start at once."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -23,6 +24,7 @@ _FORKS.set_forkserver_preload(
         "tensorboard.summary.writer.event_file_writer",
         "anygauge.api",
         "anygauge.launch.start",
+        "numpy.ma",
         "pytest",
         "support",
         "ranks",
@@ -57,6 +59,7 @@ def _rank(rank, count, folder, environment, function, arguments):
     os.environ.update(environment | {"GLOO_SOCKET_IFNAME": "lo"} if Path("/sys/class/net/lo").exists() else environment)
     os.environ["LOCAL_RANK"] = str(rank)
     torch.set_num_threads(1)
+    gc.disable()  # a collection would copy every page that is shared with the server
     MetricsLog.plot = lambda self: None
     try:
         if count > 1:

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from anygauge.data import packing
 from anygauge.data.examples import as_segment
+from anygauge.data.indexed import write_indexed
 from anygauge.job.schema import LoraSection, ModelSection, OptimizerSection
 from anygauge.models.blueprint import Blueprint
 from anygauge.models.weights import StartingWeights
@@ -79,6 +80,14 @@ def chat_rows(count, seed=0):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path
+
+
+def write_documents(prefix, contents, vocabulary=300):
+    with write_indexed(prefix.with_suffix(".idx"), vocabulary) as writer:
+        for ids in contents:
+            writer.add(ids)
+            writer.end_document()
+    return prefix
 
 
 def _corpus():
