@@ -1,6 +1,9 @@
 """Trains a workload with anygauge or with a peer. Each returns one line per step: loss, grad_norm, tokens, time."""
 
 import json
+import re
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,8 +21,6 @@ def train_ours(workload: Workload, rows: list[Row], scratch: Path) -> list[Line]
     import anygauge
 
     write_tokenizer(scratch)
-    texts = ({"prompt": " ".join(map(str, p)), "completion": " ".join(map(str, a[:-1]))} for p, a in rows)
-    (scratch / "rows.jsonl").write_text("".join(json.dumps(text) + "\n" for text in texts))
     model: dict[str, Any] = {"source": workload.model, "tokenizer": scratch}
     if isinstance(workload.model, dict):
         (scratch / "config.json").write_text(json.dumps(workload.config()))
@@ -27,15 +28,69 @@ def train_ours(workload: Workload, rows: list[Row], scratch: Path) -> list[Line]
     settings = {
         "output": scratch / "run",
         "model": model,
-        "data": {"train": scratch / "rows.jsonl", "shuffle": False},
-        "lora": {"rank": RANK, "alpha": ALPHA},
+        "data": {"train": _write_rows(workload, rows, scratch), "shuffle": False, "seq_len": workload.length or 2048},
+        "lora": None if workload.pretrains else {"rank": RANK, "alpha": ALPHA},
         "optimizer": {"lr": LEARNING_RATE},
         "schedule": {"shape": "constant"},
-        "train": {"batch_size": workload.rows_per_step, "epochs": 2, "precision": workload.precision},
-        "launch": {"device": workload.device},
+        "train": {"batch_size": workload.rows_per_step, "steps": 2 * workload.steps, "precision": workload.precision},
+        "launch": {"device": workload.device, "procs": 1},
     }
     result = anygauge.train(anygauge.load_job(None, settings), quiet=True)
     return [json.loads(line) for line in (result.output / "metrics.jsonl").read_text().splitlines()]
+
+
+def _write_rows(workload: Workload, rows: list[Row], scratch: Path) -> Path:
+    """The trainer adds the end tokens again. A last window needs one token more, which a short document supplies."""
+    pairs = [(" ".join(map(str, prompt)), " ".join(map(str, answer[:-1]))) for prompt, answer in rows]
+    if workload.pretrains:
+        texts = [{"text": " ".join(pair)} for pair in (*pairs, ("100",))]
+    else:
+        texts = [{"prompt": prompt, "completion": answer} for prompt, answer in pairs]
+    (scratch / "data").mkdir()
+    (scratch / "data/train.jsonl").write_text("".join(json.dumps(text) + "\n" for text in texts))
+    return scratch / "data"
+
+
+def train_torchtitan(peer: str, workload: Workload, rows: list[Row], scratch: Path) -> list[Line]:
+    """Its own trainer on its Qwen3-1.7B, read from its log."""
+    write_tokenizer(scratch)
+    settings = {
+        "job.dump_folder": scratch / "run",
+        "model.name": "qwen3",
+        "model.flavor": "1.7B",
+        "model.hf_assets_path": scratch,
+        "training.dataset": "c4_test",
+        "training.dataset_path": _write_rows(workload, rows, scratch),
+        "training.local_batch_size": workload.rows_per_step,
+        "training.seq_len": workload.length,
+        "training.steps": 2 * workload.steps,
+        "optimizer.lr": LEARNING_RATE,
+        "lr_scheduler.warmup_steps": 1,
+        "activation_checkpoint.mode": "none",
+        "metrics.log_freq": 1,
+    }
+    flags = [f"--{key}={value}" for key, value in settings.items()] + ["--metrics.disable_color_printing"]
+    flags += ["--compile.enable"] if peer.endswith("compiled") else []
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    lines, text, tokens = [], "", workload.rows_per_step * (workload.length or 0)
+    command = [*launcher, "-m", "torchtitan.train", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        for printed in process.stdout or ():
+            text = printed if "Error" in printed and "ChildFailed" not in printed else text
+            if found := re.search(r"loss: +(\S+) +grad_norm: +(\S+) +memory: +([\d.]+)GiB", printed):
+                loss, norm, reserved = map(float, found.groups())
+                lines.append(
+                    {
+                        "loss": loss,
+                        "grad_norm": norm,
+                        "tokens": tokens,
+                        "reserved": reserved * 2**30,
+                        "time": time.time(),
+                    }
+                )
+    if process.returncode:
+        raise RuntimeError(text.strip() or "torchtitan failed")
+    return lines
 
 
 def train_peer(peer: str, workload: Workload, rows: list[Row], scratch: Path) -> list[Line]:

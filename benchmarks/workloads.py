@@ -1,4 +1,4 @@
-"""The LoRA workloads, and the rows that every contender trains on."""
+"""The workloads, and the rows that every contender trains on."""
 
 import json
 import random
@@ -13,18 +13,35 @@ Row = tuple[list[int], list[int]]  # the prompt's ids, and the answer's with its
 _SMOL = "HuggingFaceTB/SmolLM2-135M"
 # Baichuan-7B's sizes as a Llama, which the peers can all build and which gives q, k and v an adapter each.
 _7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
-_TOY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+_QWEN3 = {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
+_TOY = {
+    "vocab_size": 200,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
 
 
 @dataclass(frozen=True)
 class Workload:
-    model: str | dict[str, int]  # a hub id, or the config of a Llama with random weights
+    model: str | dict[str, object]  # a hub id, or the config of a model (by default a Llama) with random weights
     device: str
     precision: str
     rows_per_step: int
     steps: int  # they run twice: to warm up, then timed
     peers: tuple[str, ...]  # library:batching
     length: int | None = None  # of every row; None takes Alpaca's lengths
+    pretrains: bool = False  # every weight, on windows; otherwise LoRA, on rows
 
     def rows(self, lengths_file: Path | None) -> list[Row]:
         rng, count = random.Random(0), self.rows_per_step * self.steps
@@ -53,7 +70,9 @@ WORKLOADS = {
     "L1": _on_a_gpu(1, 40, ["sorted-1"]),
     "L2": _on_a_gpu(128, 2, ["sorted-16"]),
     "L3": _on_a_gpu(4, 5, ["sorted-4"], length=2048),
-    "toy": Workload(_TOY | {"vocab_size": 200}, "cpu", "fp32", 6, 2, ("peft:sorted-4", "peft:packed-768")),
+    "P1": Workload(_QWEN3, "cuda", "bf16", 4, 10, ("torchtitan:compiled", "torchtitan:eager"), 4096, pretrains=True),
+    "toy-lora": Workload(_TOY, "cpu", "fp32", 6, 2, ("peft:sorted-4",)),
+    "toy-pretraining": Workload(_TOY, "cpu", "fp32", 2, 3, (), 64, pretrains=True),
 }
 
 

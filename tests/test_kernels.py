@@ -1,6 +1,7 @@
 """Each kernel's paths against a naive fp64 formula, forward and backward."""
 
 import importlib.util
+import itertools
 import os
 import subprocess
 import sys
@@ -10,11 +11,13 @@ import torch
 import torch.nn.functional as F
 from support import ROOT, assert_near
 
-from anygauge.kernels import attention, dispatch, head_loss, matmul
+from anygauge.kernels import attention, dispatch, head_loss, matmul, partial_attention
 from anygauge.kernels.linear import LoraLayout, linear, lora_linear
 from anygauge.kernels.rms_norm import rms_norm
 from anygauge.kernels.rope import rotate
 from anygauge.kernels.swiglu import swiglu
+from anygauge.parallel import ring
+from anygauge.parallel.mesh import Group
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
@@ -88,6 +91,22 @@ def test_head_loss_over_several_chunks(device, dtype, frozen, monkeypatch):
     )
 
 
+def test_head_loss_over_a_shared_vocabulary(device):
+    x, weight, targets = torch.randn(6, 8), torch.randn(51, 8), torch.tensor([0, 24, 25, 50, 7, 30])
+    whole = x.double().requires_grad_(), weight.double().requires_grad_()
+    logits = whole[0] @ whole[1].T
+    (expected := F.cross_entropy(logits, targets, reduction="sum")).backward()
+    x, weight = x.to(device).requires_grad_(), weight.to(device).requires_grad_()
+    for mine, other in itertools.permutations((slice(0, 25), slice(25, 51))):
+        theirs = [logits[:, other].logsumexp(1), (logits * F.one_hot(targets, 51))[:, other].sum(1)]
+        theirs = torch.stack(theirs).detach().float().to(device)[None]
+        shared = head_loss.SharedVocabulary(26, lambda own, theirs=theirs: torch.cat((own, theirs)))
+        loss = head_loss.head_loss(x, weight[mine], targets.to(device) - mine.start, 1.0, shared)
+        assert_near(loss, expected, 1e-5)
+        loss.backward()
+    assert_near({"x": x.grad, "weight": weight.grad}, {"x": whole[0].grad, "weight": whole[1].grad}, 1e-5)
+
+
 def test_head_loss_without_gradients(device):
     x, weight, targets = torch.randn(6, 8), torch.randn(50, 8), torch.arange(6)
     with torch.no_grad():
@@ -146,26 +165,42 @@ def naive_attention(q, k, v, lengths, behind):
 
 @pytest.fixture
 def flash_stand_in(monkeypatch):
-    """Puts FlashAttention's documented behaviour under PyTorch's real varlen_attn, to check how we call that."""
+    """Puts FlashAttention's documented behaviour under PyTorch's operators, to check how we call them."""
 
-    def attend(q, k, v, offsets, longest, causal, options):
-        lengths, left = offsets.diff().tolist(), options["window_size_left"]
-        assert (
-            offsets.dtype == torch.int32 and longest == max(lengths) and (causal or options["window_size_right"] == 0)
+    def scores(q, k, q_offsets, k_offsets, longest_q, longest_k, dropout, causal, options):
+        """[heads, queries, keys], masked. A mask is aligned with the end of each example."""
+        q_lengths, k_lengths = q_offsets.diff(), k_offsets.diff()
+        assert q_offsets.dtype == k_offsets.dtype == torch.int32 and not dropout
+        assert (longest_q, longest_k, len(q), len(k)) == (
+            q_lengths.max(),
+            k_lengths.max(),
+            q_offsets[-1],
+            k_offsets[-1],
         )
-        return naive_attention(q.double(), k.double(), v.double(), lengths, len(q) if left < 0 else left).to(q.dtype)
+        q_example, k_example = torch.repeat_interleave(q_lengths), torch.repeat_interleave(k_lengths)
+        age = (torch.arange(len(q)) - q_offsets[1:][q_example])[:, None] - (
+            torch.arange(len(k)) - k_offsets[1:][k_example]
+        )
+        left, right = options.get("window_size_left", -1), 0 if causal else options.get("window_size_right", -1)
+        visible = (q_example[:, None] == k_example) & ((age <= left) | (left < 0)) & ((-age <= right) | (right < 0))
+        products = torch.einsum("qhd,khd->hqk", q.double(), per_query_head(k, q)) / q.shape[-1] ** 0.5
+        return products.masked_fill(~visible, -torch.inf)
 
-    def forward(q, k, v, offsets, _, longest, __, ___, causal, *rest, **options):
-        unused = [torch.zeros(1) for _ in range(3)]
-        return attend(q, k, v, offsets, longest, causal, options), torch.zeros(q.shape[1], len(q)), *unused
+    def per_query_head(x, q):
+        return x.double().repeat_interleave(q.shape[1] // x.shape[1], 1)
 
-    def backward(dy, q, k, v, out, lse, offsets, _, longest, __, ___, causal, *rest, **options):
-        with (
-            torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
-            torch.enable_grad(),
-        ):
-            inputs = [x.detach().requires_grad_() for x in (q, k, v)]
-            return torch.autograd.grad(attend(*inputs, offsets, longest, causal, options), inputs, dy)
+    def forward(q, k, v, *given, **options):
+        masked, unused = scores(q, k, *given[:6], options), [torch.zeros(1) for _ in range(3)]
+        out = torch.einsum("hqk,khd->qhd", masked.softmax(-1), per_query_head(v, q))
+        return out.to(q.dtype).contiguous(), masked.logsumexp(-1).float(), *unused
+
+    def backward(dy, q, k, v, out, lse, *given, **options):
+        weights, dy = (scores(q, k, *given[:6], options) - lse[..., None]).exp(), dy.double()
+        dweights = torch.einsum("qhd,khd->hqk", dy, per_query_head(v, q)) - (dy * out).sum(-1).T[..., None]
+        dscores = weights * dweights / q.shape[-1] ** 0.5
+        dk, dv = torch.einsum("hqk,qhd->khd", dscores, q.double()), torch.einsum("hqk,qhd->khd", weights, dy)
+        dq = torch.einsum("hqk,khd->qhd", dscores, per_query_head(k, q))
+        return tuple(x.to(q.dtype) for x in (dq, *(x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (dk, dv))))
 
     importlib.import_module("torch.nn.attention.varlen")  # while the real operators are still in place
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", forward)
@@ -173,13 +208,78 @@ def flash_stand_in(monkeypatch):
     monkeypatch.setattr(attention, "has_flash", lambda *_: True)
 
 
-@pytest.mark.parametrize("path", ["cpu", "flash call", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("window", [None, 1, 6, 30])
-def test_packed_attention(path, dtype, window, monkeypatch, request):
-    monkeypatch.setattr(attention, "_QUERY_BLOCK", 8)
-    if path == "flash call":
+@pytest.fixture(params=["cpu", "flash call", pytest.param("cuda", marks=pytest.mark.gpu)])
+def attention_device(request):
+    if request.param == "flash call":
         request.getfixturevalue("flash_stand_in")
-    device = torch.device("cuda" if path == "cuda" else "cpu")
+    return torch.device("cuda" if request.param == "cuda" else "cpu")
+
+
+def test_attention_over_examples_of_one_round_length(attention_device, dtype, monkeypatch):
+    monkeypatch.setattr(attention, "_BATCHED_MULTIPLE", 64)
+    offsets = torch.tensor([0, 64, 128], dtype=torch.int32, device=attention_device)
+    compare(
+        lambda q, k, v: attention.packed_attention(q, k, v, offsets, (64, 64), None),
+        lambda q, k, v: naive_attention(q, k, v, (64, 64), 64),
+        [(128, 4, 16), (128, 2, 16), (128, 2, 16)],
+        attention_device,
+        dtype,
+    )
+
+
+@pytest.mark.parametrize("window", [None, 7])
+def test_a_ring_of_three_gives_the_attention_of_the_whole(attention_device, dtype, window, monkeypatch):
+    """One rank at a time, with the transfers played by hand, so that a single GPU can run it."""
+    monkeypatch.setattr(partial_attention, "_QUERY_BLOCK", 4)
+    lengths, device = (12, 6, 30), attention_device
+    chunk = torch.cat([torch.arange(length) * 6 // length for length in lengths])
+    rows = [(torch.minimum(chunk, 5 - chunk) == rank).nonzero()[:, 0].to(device) for rank in range(3)]
+    offsets = torch.tensor([0, 4, 6, 16], dtype=torch.int32, device=device)
+
+    class WholeRing(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *qkv):
+            ctx.inputs, ctx.outputs, out = [x.detach().requires_grad_() for x in qkv], [], torch.empty_like(qkv[0])
+            for rank in range(3):
+                WholeRing.play(rank, ctx.inputs)
+                with torch.enable_grad():
+                    parts = (x[rows[rank]] for x in ctx.inputs)
+                    ctx.outputs.append(ring.ring_attention(*parts, offsets, (4, 2, 10), window, Group(3, rank)))
+                out[rows[rank]] = ctx.outputs[-1]
+            return out
+
+        @staticmethod
+        def backward(ctx, dout):
+            dq, dkv = torch.zeros_like(dout), torch.zeros(2, *ctx.inputs[1].shape, device=device)
+            for rank in range(3):
+                sent = WholeRing.play(rank, ctx.inputs)
+                dq += torch.autograd.grad(ctx.outputs[rank], ctx.inputs[0], dout[rows[rank]])[0]
+                for turn, gradient in enumerate(sent):
+                    dkv[:, rows[(rank - turn) % 3]] += gradient
+            return dq, *dkv.to(dout.dtype)
+
+        @staticmethod
+        def play(rank, inputs):
+            """Returns the list that will hold the key gradients which this rank sends."""
+            visitors, sent = (torch.stack(inputs[1:]).detach()[:, rows[(rank - turn) % 3]] for turn in (1, 2)), []
+
+            def pass_on(x, group, tag):
+                sent.extend([x] * tag)
+                return (lambda: torch.zeros_like(x)) if tag else (lambda: next(visitors))
+
+            monkeypatch.setattr(ring, "_pass_on", pass_on)
+            return sent
+
+    def naive(q, k, v):
+        return naive_attention(q, k, v, lengths, (window or 30) - 1)
+
+    compare(WholeRing.apply, naive, [(48, 4, 16), (48, 2, 16), (48, 2, 16)], device, dtype)
+
+
+@pytest.mark.parametrize("window", [None, 1, 6, 30])
+def test_packed_attention(attention_device, dtype, window, monkeypatch):
+    monkeypatch.setattr(attention, "_QUERY_BLOCK", 8)
+    device = attention_device
     lengths, offsets = (5, 1, 21, 6), torch.tensor([0, 5, 6, 27, 33], dtype=torch.int32, device=device)
     compare(
         lambda q, k, v: attention.packed_attention(q, k, v, offsets, lengths, window),

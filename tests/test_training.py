@@ -11,13 +11,16 @@ import torch
 import transformers
 from support import accumulate_gradients, assert_near, load_ours, metrics, our_gradients, pack, series
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.flop_counter import FlopCounterMode
 
 import anygauge
 from anygauge import RunError
 from anygauge.checkpoint.store import Checkpoint, Progress
 from anygauge.devices import device as devices
 from anygauge.job.schema import LaunchSection, OptimizerSection, ScheduleSection
+from anygauge.kernels import attention
 from anygauge.training import loop, step
+from anygauge.training.efficiency import Work
 from anygauge.training.inputs import gather_inputs
 from anygauge.training.optimizer import AdamW
 from anygauge.training.reporter import Reporter
@@ -239,6 +242,17 @@ def test_a_gpu_run_follows_the_cpu_run(make_job, precision, tolerance):
     cpu = anygauge.train(make_job(*settings, output="cpu"))
     gpu = anygauge.train(make_job(*settings, "launch.device=cuda", f"train.precision={precision}"))
     assert (gpu.loss, gpu.eval_loss) == pytest.approx((cpu.loss, cpu.eval_loss), rel=tolerance)
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 4, "extra_modules": "embed_tokens"}])
+def test_the_operations_behind_mfu_are_those_that_pytorch_counts(model_folder, lora, monkeypatch):
+    monkeypatch.setattr(attention, "causal_attention", lambda q, k, v, window: q + (k + v).sum(1, keepdim=True))
+    model, packed = load_ours(model_folder(), lora), pack(support.random_examples([9, 20]))
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **options: 2 * a[0] * a[1] * b[1]}
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counted:
+        accumulate_gradients(model, [packed])
+    attending = 2 * 12 * 32 * (9**2 + 20**2) / 2  # layers x 3 passes of 2 products x width x causal pairs
+    assert Work(model).flops(np.array([9, 20]), len(packed.targets)) == counted.get_total_flops() + attending
 
 
 def test_the_run_folder_holds_the_contract(make_job, tmp_path):

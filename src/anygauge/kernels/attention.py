@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 _QUERY_BLOCK = 512
+# cuDNN plans each new shape, which pays only for the long, round and repeating lengths of pre-training windows.
+_BATCHED_MULTIPLE = 1024
 
 
 def packed_attention(
@@ -18,6 +21,8 @@ def packed_attention(
     if window is not None and max(lengths) <= window:
         window = None
     if has_flash(q.device, q.dtype, q.shape[-1]):
+        if window is None and len(set(lengths)) == 1 and lengths[0] % _BATCHED_MULTIPLE == 0:
+            return _batched(q, k, v, len(lengths))
         return _flash(q, k, v, offsets, max(lengths), window)
     examples = zip(q.split(list(lengths)), k.split(list(lengths)), v.split(list(lengths)), strict=True)
     outputs = [causal_attention(*example, window) for example in examples]
@@ -54,6 +59,14 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
     output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=q.shape[1] != k.shape[1])
     return output.transpose(1, 2).squeeze(0)
+
+
+def _batched(q: Tensor, k: Tensor, v: Tensor, examples: int) -> Tensor:
+    """PyTorch's variable-length kernel is FlashAttention 2, which leaves Hopper's own instructions unused."""
+    q, k, v = (x.unflatten(0, (examples, -1)).transpose(1, 2) for x in (q, k, v))
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        output = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
+    return output.transpose(1, 2).flatten(0, 1)
 
 
 def _flash(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, window: int | None) -> Tensor:

@@ -1,6 +1,6 @@
-"""Measures LoRA training beside the peers, each in a process of its own, and prints a table per workload.
+"""Measures training speed beside the peers, each in a process of its own, and prints a table per workload.
 
-python benchmarks/lora.py C1 --repeats 3
+python benchmarks/speed.py C1 --repeats 3
 """
 
 import argparse
@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from contenders import train_ours, train_peer
+from contenders import train_ours, train_peer, train_torchtitan
 from workloads import WORKLOADS, Workload
 
 OURS = "anygauge"
@@ -24,7 +24,10 @@ OURS = "anygauge"
 
 def measure(contender: str, workload: Workload, lengths: Path | None, scratch: Path) -> dict[str, Any]:
     started, rows = time.time(), workload.rows(lengths)
-    lines = train_ours(workload, rows, scratch) if contender == OURS else train_peer(contender, workload, rows, scratch)
+    if contender == OURS:
+        lines = train_ours(workload, rows, scratch)
+    else:
+        lines = (train_torchtitan if workload.pretrains else train_peer)(contender, workload, rows, scratch)
     warm_up, timed = lines[: workload.steps], lines[workload.steps :]
     tokens = sum(line["tokens"] for line in timed)
     assert tokens == sum(len(prompt) + len(answer) for prompt, answer in rows), "it trained on other tokens"
@@ -34,9 +37,11 @@ def measure(contender: str, workload: Workload, lengths: Path | None, scratch: P
     import torch
 
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    # torchtitan logs the memory that it has reserved, so pre-training is compared by that.
+    on_gpu = torch.cuda.max_memory_reserved if workload.pretrains else torch.cuda.max_memory_allocated
     return {
         "speed": tokens / (timed[-1]["time"] - warm_up[-1]["time"]),
-        "peak": torch.cuda.max_memory_allocated() if workload.device == "cuda" else resident,
+        "peak": lines[-1].get("reserved") or (on_gpu() if workload.device == "cuda" else resident),
         "first_step": lines[0]["time"] - started,
         "losses": losses,
     }
