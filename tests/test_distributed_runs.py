@@ -17,7 +17,7 @@ from ranks import on_ranks
 from support import assert_near, series
 
 import anygauge
-from anygauge import InputError
+from anygauge import InputError, RunError
 from anygauge.data import token_cache
 from anygauge.job.errors import Interrupted
 from anygauge.job.schema import ParallelSection
@@ -296,12 +296,33 @@ def test_a_killed_rank_stops_all_and_is_named(command):
 
 
 @pytest.mark.parametrize(("launcher", "settings"), [([], ["launch.procs=2"]), (TORCHRUN, [])], ids=["own", "torchrun"])
-def test_one_ranks_error_stops_all_and_is_shown_once(command, tmp_path, launcher, settings):
-    corpus = support.write_documents(tmp_path / "corpus", [[7] * 100 + [999] + [7] * 100])
-    process = start(*launcher, *command, *settings, f"data.train={corpus}", "data.seq_len=8", "data.shuffle=false")
+def test_one_ranks_error_stops_all_and_is_shown_once(command, tmp_path, monkeypatch, launcher, settings):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nif os.environ.get('RANK') == '1':\n"
+        "    from anygauge.training import loop\n    loop.learning_rate = lambda s, lr, step, n: lr / (step - 3) ** 2\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    process = start(*launcher, *command, *settings)
     out, errors = process.communicate(timeout=240)
-    assert process.returncode != 0 and "step 3/" in out and errors.count("has the token id 999") == 1
-    assert "gloo" not in errors.lower() and (launcher or len(errors.splitlines()) == 1)
+    assert process.returncode == 1 and "step 2/" in out and "gloo" not in errors.lower()
+    assert errors.count("ZeroDivisionError") == errors.count("This happened on rank 1") == 1
+
+
+def train_in_a_folder_of_ones_own(job, folders):
+    os.chdir(folders[rank()])
+    try:
+        anygauge.train(job, quiet=True)
+    except (InputError, RunError) as error:
+        return str(error)
+
+
+def test_an_output_that_the_ranks_do_not_share_is_refused_before_training(make_job, tmp_path_factory):
+    job, folders = make_job(), [tmp_path_factory.mktemp("machine") for _ in range(2)]
+    job.output = "run"
+    assert (
+        sum("does not see the same run" in each for each in on_ranks(2, train_in_a_folder_of_ones_own, job, folders))
+        == 1
+    )
 
 
 @pytest.mark.gpu

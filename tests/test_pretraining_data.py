@@ -14,7 +14,7 @@ import support
 from support import write_documents
 
 import anygauge
-from anygauge import InputError
+from anygauge import InputError, RunError
 from anygauge.data import cache, text_cache
 from anygauge.data.indexed import IndexedFile
 from anygauge.data.order import Ramp, StreamOrder
@@ -134,8 +134,8 @@ def test_preparing_ten_times_the_text_takes_the_same_memory(make_job, tmp_path, 
     assert peaks[2] < 1.1 * peaks[1]
 
 
-def test_a_large_file_is_hashed_again_only_when_it_was_touched(make_job, texts, monkeypatch):
-    monkeypatch.setattr(cache, "_REMEMBER_HASH_FROM_BYTES", 0)
+def test_a_file_is_hashed_again_only_when_it_was_touched(make_job, texts, monkeypatch):
+    monkeypatch.setattr(cache, "_SECONDS_TO_SETTLE", -1)
     real, hashed = cache.hashlib.file_digest, []
     monkeypatch.setattr(cache.hashlib, "file_digest", lambda *given: hashed.append(given) or real(*given))
     first, second = (inputs_of(make_job(f"data.train={texts}")).fingerprints() for _ in range(2))
@@ -154,7 +154,7 @@ def test_splits_come_off_the_end_of_each_source_and_the_test_is_evaluated_last(m
     assert [window for source in (0, 1) for part in parts for window in part[source]] == windows(whole)
     result = anygauge.train(job)
     assert support.series(result.output, "test_loss") == [(3, result.test_loss)]
-    examples = [test[index] for index in range(8)]
+    examples = [test[index] for index in (0, 1, 3, 4, 6, 7, 9, 10)]
     assert result.test_loss == pytest.approx(
         support.reference_loss(support.load_reference(result.model), examples).item(), rel=1e-5
     )
@@ -245,6 +245,33 @@ def test_a_conversation_among_documents_and_a_broken_table_are_named(make_job, t
     (tmp_path / "cut.parquet").write_bytes(b"PAR1")
     with pytest.raises(InputError, match="not a whole Parquet file"):
         anygauge.prepare(make_job(f"data.train={tmp_path / 'cut.parquet'}"))
+
+
+def test_a_folder_neither_loses_nor_doubles_data_unsaid(make_job, tmp_path, capsys):
+    (folder := tmp_path / "corpus/more").mkdir(parents=True)
+    for name in ("README.txt", "a.txt", "b.jsonl.gz", "more/c.txt"):
+        (folder.parent / name).write_text("red river")
+    job = make_job(f"data.train={folder.parent}")
+    assert [file.name for file in inputs_of(job).datasets.train_files] == ["a.txt"]
+    anygauge.prepare(job, out=folder.parent / "all")
+    assert "other kinds of file: b.jsonl.gz, more." in capsys.readouterr().out
+    with pytest.raises(InputError, match=r"has both all\.idx and a\.txt"):
+        anygauge.prepare(job)
+
+
+def test_a_bad_token_met_late_loses_no_step(make_job, tmp_path):
+    corpus = write_documents(tmp_path / "corpus", [[7] * 100 + [999] + [7] * 100])
+    with pytest.raises(RunError, match=r"(?s)token id 999.*Step 3 was saved"):
+        anygauge.train(make_job(f"data.train={corpus}", "data.seq_len=8", "data.shuffle=false"))
+    assert (tmp_path / "run/checkpoints/step-000003").is_dir()
+
+
+def test_other_weights_are_another_job_and_new_test_data_is_evaluated(make_job, rows):
+    settings = [f"data.train=[{rows}, {rows}]", "train.steps=1"]
+    assert anygauge.train(make_job(*settings, "data.weights=1,9")).test_loss is None
+    with pytest.raises(InputError, match=r"data\.weights was"):
+        anygauge.train(make_job(*settings, "data.weights=9,1"))
+    assert anygauge.train(make_job(*settings, "data.weights=1,9", f"data.test={rows}")).test_loss > 0
 
 
 @pytest.fixture

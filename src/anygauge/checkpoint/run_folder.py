@@ -1,6 +1,7 @@
 """A run's folder: who may write to it, and the record of what it was started with."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -65,6 +66,12 @@ class RunFolder:
                     for folder in created:
                         folder.rmdir()
             lock.release()
+
+    @contextmanager
+    def sign(self) -> Iterator[str]:
+        """The name of a file that is here for a moment, and in no other folder."""
+        with tempfile.NamedTemporaryFile(prefix=UNFINISHED, dir=self.path) as file:
+            yield Path(file.name).name
 
     def owns(self, path: Path) -> bool:
         """Whether the run may replace this file or folder."""

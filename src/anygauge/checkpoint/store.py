@@ -135,8 +135,6 @@ class Checkpoints:
                 tensor = index["tensors"].setdefault(role, {}).setdefault(piece.name, {"shape": piece.full_shape})
                 entry = {"file": file, "key": _key(piece), "start": piece.start, "shape": piece.shape}
                 tensor.setdefault("pieces", []).append(entry)
-        if unseen := set(index["files"]) - {file.name for file in draft.iterdir()}:
-            raise OSError(f"rank 0 can't see {min(unseen)}, so the output is not on a file system that all ranks share")
         text = json.dumps(index | {"crc32": _index_checksum(index)})
         (draft / "index.json").write_text(text, encoding="utf-8")
         flush_to_disk(draft / "index.json")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ T = TypeVar("T")
 Progress = Callable[[Path, int], None]
 
 _VERSION = 1  # raise it whenever the same inputs would give other tokens
-_REMEMBER_HASH_FROM_BYTES = 64 * 2**20
+_SECONDS_TO_SETTLE = 3  # a file that is written again sooner may keep its time stamp
 
 
 def cached(path: Path, recipe: list[Any], write: Callable[[Path], None], read: Callable[[Path], T]) -> T:
@@ -39,18 +40,18 @@ def cached(path: Path, recipe: list[Any], write: Callable[[Path], None], read: C
 
 
 def _content_hash(path: Path) -> str:
-    """That of a large file is remembered until the file is touched, or every start would read the whole corpus."""
+    """Remembered until the file is touched, or every rank would read the whole corpus at every start."""
     try:
         status = path.stat()
-        state = [str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        memo, large = cache_folder() / "hashes" / _name(state), status.st_size >= _REMEMBER_HASH_FROM_BYTES
-        if large and memo.exists():
+        memo = cache_folder() / "hashes" / _name([str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+        if memo.exists():
             return memo.read_text(encoding="utf-8")
+        settled = time.time() - max(status.st_mtime, status.st_ctime) > _SECONDS_TO_SETTLE
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise InputError(f"Can't read {path}: {error.strerror}.") from None
-    if large:
+    if settled:
         with suppress(OSError):
             memo.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(memo, digest)

@@ -33,6 +33,7 @@ class Datasets:
     test: list[Examples]
     train_files: list[Path]
     evaluation_files: list[Path]
+    passed_over: list[Path]
 
     @property
     def all(self) -> list[Examples]:
@@ -67,6 +68,7 @@ class Reader:
             [splits[2]] if self.data.test_size else self.separate_sets(test, "data.test"),
             _files(sources),
             evaluation_files,
+            [path for source in (*sources, *val, *test) for path in source.passed_over],
         )
 
     def separate_sets(self, sources: list[DataSource], key: str) -> list[Examples]:

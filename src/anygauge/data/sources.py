@@ -17,6 +17,7 @@ SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".txt", ".idx")
 
 _KINDS = ".json, .jsonl, .parquet, .txt or .bin and .idx"
 _HUB_ID = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<pattern>.+))?")
+_NOT_DATA = re.compile(r"(?i)\..*|readme.*|licen[cs]e.*|dataset_(infos?|dict)\.json")
 _SPLIT_WORDS = {"train": {"train"}, "val": {"validation", "valid", "val", "dev"}, "test": {"test"}}
 
 
@@ -24,6 +25,7 @@ _SPLIT_WORDS = {"train": {"train"}, "val": {"validation", "valid", "val", "dev"}
 class DataSource:
     name: str
     files: tuple[Path, ...]  # none for mock data; an indexed pair is its .idx
+    passed_over: tuple[Path, ...] = ()  # what else is in its folder, and might have been meant as data
 
 
 def as_list(sources: str | list[str] | None) -> list[str]:
@@ -44,29 +46,37 @@ def find_sources(sources: str | list[str] | None, key: str, held_out: Collection
     found = []
     for source in as_list(sources):
         if is_local(source):
-            files = _local_files(user_path(source), key, {file.resolve() for file in held_out})
+            found.append(_local_source(source, key, {file.resolve() for file in held_out}))
         else:
-            files = [] if source == MOCK else _hub_files(source, key)
-        found.append(DataSource(source, tuple(files)))
+            found.append(DataSource(source, () if source == MOCK else tuple(_hub_files(source, key))))
     return found
 
 
-def _local_files(path: Path, key: str, held_out: set[Path]) -> list[Path]:
+def _local_source(source: str, key: str, held_out: set[Path]) -> DataSource:
+    path, others = user_path(source), []
     if path.is_file() or Path(f"{path}.idx").is_file():
         matches = [path if path.is_file() else Path(f"{path}.idx")]
+    elif path.is_dir():
+        entries = [
+            each for each in path.iterdir() if not _NOT_DATA.fullmatch(each.name) and each.resolve() not in held_out
+        ]
+        matches = [each for each in entries if each.is_file() and each.suffix.lower() in (*SUFFIXES, ".bin")]
+        others = sorted(set(entries) - set(matches))
     else:
-        if path.is_dir():
-            matches = [file for file in path.iterdir() if file.suffix.lower() in SUFFIXES and file.name[0] != "."]
-        else:
-            matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-        matches = [file for file in matches if file.is_file() and file.resolve() not in held_out]
+        found = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+        matches = [file for file in found if file.is_file() and file.resolve() not in held_out]
     files = sorted({(file.with_suffix(".idx") if file.suffix == ".bin" else file).absolute() for file in matches})
     if not files:
         raise InputError(f"{key}: {_why_nothing(path)}")
+    if indexed := [file for file in files if file.suffix == ".idx"]:
+        # A file with a pair's own name describes it or is its text. Any other may be its text, and would count twice.
+        if raw := next((file for file in files if file.with_suffix(".idx") not in indexed), None):
+            raise InputError(f"{key}: {source} has both {indexed[0].name} and {raw.name}. Name the files to use.")
+        files = indexed
     for file in files:
         if file.suffix.lower() not in SUFFIXES:
             raise InputError(f"{key}: {file} is not a {_KINDS} file. Convert it to JSON Lines.")
-    return files
+    return DataSource(source, tuple(files), tuple(others))
 
 
 def _why_nothing(path: Path) -> str:
@@ -80,10 +90,11 @@ def _why_nothing(path: Path) -> str:
 
 def _hub_files(source: str, key: str) -> list[Path]:
     import huggingface_hub as hub
+    from huggingface_hub.utils import disable_progress_bars
 
     name, _, pattern = source.partition(":")
     try:
-        with nullcontext() if sys.stderr.isatty() else hub.utils.disable_progress_bars():
+        with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
             try:
                 listed = hub.list_repo_files(name, repo_type="dataset")
             except Exception as error:  # offline, what was downloaded before will do
@@ -111,7 +122,7 @@ def _cached_files(name: str, cause: Exception) -> list[str]:
 def _choose_files(source: str, key: str, listed: list[str], pattern: str) -> list[str]:
     """By the pattern; else the files named for the key's split; else all, if none is named for any."""
     readable = [file for file in sorted(listed) if file.lower().endswith(SUFFIXES[:-1])]
-    files = [file for file in readable if not re.fullmatch(r"dataset_(infos?|dict)\.json|(?i:licen[cs]e).*", file)]
+    files = [file for file in readable if not _NOT_DATA.fullmatch(PurePosixPath(file).name)]
     if pattern:
         files = fnmatch.filter(files, pattern)
     else:

@@ -44,8 +44,8 @@ class LoraLayout:
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, rebuild: Rebuild | None = None, postponed: Postponed | None = None
 ) -> Tensor:
-    later = None if postponed is None else (postponed, weight)
-    return _Linear.apply(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype), rebuild, later)
+    """The weight is cast to x's type in each direction. Kept, a copy would exist for each micro-batch in flight."""
+    return _Linear.apply(x, weight, bias, rebuild, None if postponed is None else (postponed, weight))
 
 
 def lora_linear(
@@ -89,13 +89,13 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         ctx.later = later
         ctx.save_for_backward(_keep(ctx, x, rebuild) if ctx.needs_input_grad[1] else None, weight)
-        y = product(x, weight)
+        y = product(x, weight.to(x.dtype))
         return y if bias is None else y.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        dx = product(dy, weight.T) if ctx.needs_input_grad[0] else None
+        dx = product(dy, weight.to(dy.dtype).T) if ctx.needs_input_grad[0] else None
         dweight = None
         if ctx.needs_input_grad[1] and ctx.later is None:
             dweight = dy.T @ _input(ctx, x)

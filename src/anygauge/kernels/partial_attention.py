@@ -25,12 +25,15 @@ class Chunks:
     def longest(self) -> int:
         return len(self.numbers) * max(self.sizes)
 
-    def examples(self, device: torch.device) -> Iterator[tuple[int, Tensor]]:
-        """Each example's first row here, and its tokens' places in the whole example."""
-        start = 0
-        for size in self.sizes:
-            yield start, torch.cat([torch.arange(n * size, (n + 1) * size, device=device) for n in self.numbers])
-            start += len(self.numbers) * size
+    def places(self, size: int, device: torch.device) -> Tensor:
+        """Where the tokens that are here stand in their whole example."""
+        return torch.cat([torch.arange(number * size, (number + 1) * size, device=device) for number in self.numbers])
+
+    def place_of(self, size: int, row: int) -> int:
+        return self.numbers[row // size] * size + row % size
+
+    def rows_before(self, size: int, place: int) -> int:
+        return sum(min(max(place - number * size, 0), size) for number in self.numbers)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, queries: Chunks, keys: Chunks, window: int | None) -> tuple[Tensor, Tensor]:
@@ -38,7 +41,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, queries: Chunks, keys: Chunks, windo
     if _flash_serves(q, window):
         out, lse, *_ = torch.ops.aten._flash_attention_forward(q, k, v, *_flash_arguments(queries, keys), False)
         return out, lse.T
-    out, lse = torch.empty_like(q, dtype=torch.float32), q.new_empty(q.shape[:2], dtype=torch.float32)
+    out, lse = torch.zeros_like(q, dtype=torch.float32), q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
     for rows, columns, scores in _score_blocks(q, k, queries, keys, window):
         block_lse = scores.logsumexp(-1)
         weights = scores.sub_(block_lse.clamp(min=torch.finfo(torch.float32).min)[..., None]).exp_()
@@ -94,19 +97,18 @@ def _grouped(x: Tensor, k: Tensor) -> Tensor:
 def _score_blocks(
     q: Tensor, k: Tensor, queries: Chunks, keys: Chunks, window: int | None
 ) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Masked scores [key heads, group, queries, keys] for a block of queries at a time."""
-    for (first_query, query_places), (first_key, key_places) in zip(
-        queries.examples(q.device), keys.examples(q.device), strict=True
-    ):
+    """Masked scores [key heads, group, queries, keys] for a block of queries, and only the keys within its reach."""
+    first_query = first_key = 0
+    for size in queries.sizes:
+        query_places, key_places = queries.places(size, q.device), keys.places(size, q.device)
         for start in range(0, len(query_places), _QUERY_BLOCK):
-            places = query_places[start : start + _QUERY_BLOCK]
-            seen = start + len(places) if queries.numbers == keys.numbers else len(key_places)
-            rows = slice(first_query + start, first_query + start + len(places))
-            columns = slice(first_key, first_key + seen)
-            scores = torch.einsum("qhgd,khd->hgqk", _grouped(q[rows], k) * q.shape[-1] ** -0.5, k[columns].float())
-            age = places[:, None] - key_places[:seen]
-            yield (
-                rows,
-                columns,
-                scores.masked_fill_(age < 0 if window is None else (age < 0) | (age >= window), -torch.inf),
-            )
+            stop = min(start + _QUERY_BLOCK, len(query_places))
+            low = 0 if window is None else keys.rows_before(size, queries.place_of(size, start) - window + 1)
+            high = keys.rows_before(size, queries.place_of(size, stop - 1) + 1)
+            if low < high:
+                rows, columns = slice(first_query + start, first_query + stop), slice(first_key + low, first_key + high)
+                scores = torch.einsum("qhgd,khd->hgqk", _grouped(q[rows], k) * q.shape[-1] ** -0.5, k[columns].float())
+                age = query_places[start:stop, None] - key_places[low:high]
+                hidden = age < 0 if window is None else (age < 0) | (age >= window)
+                yield rows, columns, scores.masked_fill_(hidden, -torch.inf)
+        first_query, first_key = first_query + len(query_places), first_key + len(key_places)

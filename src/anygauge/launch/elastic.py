@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -59,29 +60,33 @@ def run_ranks(request: Request, procs: int) -> None:
 
 
 def _raise_outcome(folder: Path, failure: BaseException | None, signals: list[int]) -> None:
-    told = json.loads((folder / OUTCOME).read_bytes()) if (folder / OUTCOME).exists() else None
-    if told and told["kind"] == "Interrupted":
+    told: dict[str, Any] = (
+        json.loads((folder / OUTCOME).read_bytes()) if (folder / OUTCOME).exists() else {"kind": None}
+    )
+    if told["kind"] == "Interrupted":
         raise Interrupted(told["message"], told["signal"])
     if failure is None:
         return
-    if signals and not (told and told["kind"] != "crash"):
+    if told["kind"] in ("InputError", "RunError"):
+        raise (InputError if told["kind"] == "InputError" else RunError)(told["message"])
+    if signals:
         raise Interrupted("Interrupted.", signals[-1])
     if not isinstance(failure, ChildFailedError):
         raise failure
-    # A rank that was killed could say nothing. The launcher ends the others with SIGTERM.
-    killed = {rank: each.exitcode for rank, each in failure.failures.items() if each.exitcode < 0}
-    killed = {rank: code for rank, code in killed.items() if code != -signal.SIGTERM or not told}
-    if killed and not (told and told["kind"] != "crash"):
-        rank = min(killed, key=lambda each: killed[each] == -signal.SIGTERM)
-        hint = ", which often means that the machine ran out of memory" if killed[rank] == -signal.SIGKILL else ""
-        raise RunError(
-            f"Rank {rank} was killed by {signal.Signals(-killed[rank]).name}{hint}. "
-            "The same command goes on from the last checkpoint."
-        )
-    if told:
-        raise (InputError if told["kind"] == "InputError" else RunError)(told["message"])
-    rank, first = failure.get_first_failure()
-    raise RunError(f"Rank {rank} exited with status {first.exitcode} before it could say why.")
+    # The launcher lists the ranks as it found them gone, and so those that it then killed itself come last.
+    codes = {rank: each.exitcode for rank, each in failure.failures.items()}
+    rank = next(iter(codes))
+    if told["kind"] == "lost contact":  # which a killed rank causes, sooner than the launcher may notice
+        rank = next((each for each, code in codes.items() if code < 0 and code != -signal.SIGTERM), rank)
+    if told["kind"] == "crash" or (told["kind"] and codes[rank] > 0):
+        raise RunError(told["message"])
+    if codes[rank] > 0:
+        raise RunError(f"Rank {rank} exited with status {codes[rank]} before it could say why.")
+    hint = ", which often means that the machine ran out of memory" if codes[rank] == -signal.SIGKILL else ""
+    raise RunError(
+        f"Rank {rank} was killed by {signal.Signals(-codes[rank]).name}{hint}. "
+        "The same command goes on from the last checkpoint."
+    )
 
 
 @contextmanager

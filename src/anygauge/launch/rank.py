@@ -1,6 +1,9 @@
 """Being one rank: joining the others, and making sure that a failure is told once."""
 
 import os
+import signal
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from datetime import timedelta
@@ -25,6 +28,8 @@ def was_launched() -> bool:
 def train(request: Request) -> run.Result:
     """Uses the calling program's process group if it has one."""
     joins = not dist.is_initialized()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=_stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     device = take_device(request.job.launch, local_rank)
     if joins:
@@ -51,6 +56,13 @@ def alone(job: Job) -> Iterator[World]:
         yield World()
     finally:
         dist.destroy_process_group()
+
+
+def _stop_when_orphaned(launcher: int) -> None:
+    """A launcher that is killed leaves its ranks running, with nobody to stop them."""
+    while os.getppid() == launcher:
+        time.sleep(1)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _backend(job: Job, device: torch.device) -> str:

@@ -2,9 +2,8 @@
 
 import json
 import os
-import signal
+import re
 import sys
-import threading
 import time
 import traceback
 from contextlib import suppress
@@ -14,13 +13,11 @@ from anygauge.job.documents import json_text
 from anygauge.job.errors import InputError, Interrupted, RunError, ToldElsewhere
 from anygauge.job.load import build_job
 from anygauge.job.places import write_atomically
+from anygauge.launch import elastic, rank
+from anygauge.training.preflight import Request
 
 
 def main(folder: Path) -> int:
-    threading.Thread(target=_stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
-    from anygauge.launch import elastic, rank
-    from anygauge.training.preflight import Request
-
     def tell(kind: str, message: str, signal_number: int = 0) -> None:
         with suppress(OSError):
             outcome = {"kind": kind, "message": message, "signal": signal_number}
@@ -36,20 +33,13 @@ def main(folder: Path) -> int:
         return 0
     except ToldElsewhere:
         time.sleep(ToldElsewhere.SECONDS_FOR_THE_FIRST)
-    except (InputError, RunError) as error:
-        tell(type(error).__name__, str(error))
-    except Exception:
-        tell(
-            "crash",
-            f"Rank {os.environ['RANK']} failed, and the others were stopped.\n{traceback.format_exc().rstrip()}",
-        )
+    except (InputError, RunError, OSError) as error:
+        tell("InputError" if isinstance(error, InputError) else "RunError", str(error))
+    except Exception as error:
+        report = traceback.format_exc().rstrip()
+        lost_contact = re.search(r"(?i)connection (closed|reset)|broken pipe|remote process exited", str(error))
+        tell("lost contact" if lost_contact else "crash", f"A rank failed, and the others were stopped.\n{report}")
     return 1
-
-
-def _stop_when_orphaned(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(1)
-    os.kill(os.getpid(), signal.SIGTERM)
 
 
 if __name__ == "__main__":

@@ -55,6 +55,10 @@ class Layout:
         return self.shard * self.context_ranks
 
     @property
+    def postpones_gradients(self) -> bool:
+        return self.pipeline > 1 and self.schedule == "zero_bubble"
+
+    @property
     def example_multiple(self) -> int:
         """The ring gives each rank one chunk from each end of an example."""
         return 2 * self.ring if self.ring > 1 else 1

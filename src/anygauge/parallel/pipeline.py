@@ -66,7 +66,7 @@ class Pipeline:
                 input_args=tokens if number == 0 else between,
                 output_args=loss if number == last else between,
                 group=self._mesh.pipeline.handle,
-                dw_builder=self._weight_pass(number) if layout.schedule == "zero_bubble" else None,
+                dw_builder=self._weight_pass(number) if layout.postpones_gradients else None,
             )
             for number, module in self._modules.items()
         ]

@@ -70,7 +70,7 @@ def _shard(
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
     # Postponed weight gradients bypass FSDP2's hooks, and would pile up in the type that the weights are gathered in.
-    gathered_dtype = None if mesh.pipeline.size > 1 and mesh.layout.schedule == "zero_bubble" else dtype
+    gathered_dtype = None if mesh.layout.postpones_gradients else dtype
     options: dict[str, Any] = {
         "mesh": mesh.fsdp,
         "mp_policy": MixedPrecisionPolicy(gathered_dtype, torch.float32, cast_forward_inputs=False),

@@ -13,7 +13,7 @@ from anygauge.job.places import user_path
 from anygauge.job.schema import Job
 from anygauge.serving.saved_model import SavedModel
 from anygauge.training.engine import Engine
-from anygauge.training.evaluation import Score, first_batches, score
+from anygauge.training.evaluation import Score, score, some_batches
 from anygauge.training.inputs import TRAINING_DATA, data_reader
 from anygauge.training.memory import fastest_tokens
 from anygauge.training.reporter import Reporter
@@ -48,7 +48,7 @@ def evaluate(name: str, overrides: Overrides, reporter: Reporter) -> dict[str, S
     scores: dict[str, Score] = {}
     for each in datasets:
         label = f"{each.name} (test)" if each.name in scores else each.name
-        scores[label] = score(engine, each, first_batches(each, batches, batch_size), budget)
+        scores[label] = score(engine, each, some_batches(each, batches, batch_size), budget)
     return scores
 
 

@@ -26,7 +26,7 @@ class Engine:
 
             postponed: dict[int, Postponed] = {number: [] for number in stages}
             for number, stage in stages.items():
-                for projection in projections_of(stage) if self.mesh.layout.schedule == "zero_bubble" else ():
+                for projection in projections_of(stage) if self.mesh.layout.postpones_gradients else ():
                     projection.postponed = postponed[number]
             self._pipeline = Pipeline(dict(stages), postponed, self.mesh)
 

@@ -28,8 +28,11 @@ class Score:
         return math.inf if self.loss > 700 else math.exp(self.loss)
 
 
-def first_batches(dataset: Examples, batches: int | None, batch_size: int) -> range:
-    return range(len(dataset) if batches is None else min(len(dataset), batches * batch_size))
+def some_batches(dataset: Examples, batches: int | None, batch_size: int) -> Sequence[int]:
+    """Spread evenly, so that every source has its share."""
+    if batches is None or batches * batch_size >= len(dataset):
+        return range(len(dataset))
+    return [index * len(dataset) // (batches * batch_size) for index in range(batches * batch_size)]
 
 
 def score(

@@ -1,10 +1,11 @@
-"""Builds each step's batch on a thread, while the step before it runs."""
+"""Builds each step's batch on a thread, while the step before it runs. Steps are asked for in turn."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from anygauge.data.examples import Examples
 from anygauge.data.order import Order
 from anygauge.data.packing import micro_batches
+from anygauge.job.errors import InputError
 from anygauge.parallel.mesh import Mesh
 from anygauge.training.step import Batch
 
@@ -13,12 +14,17 @@ class Feeder:
     def __init__(self, dataset: Examples, order: Order, budget: int, mesh: Mesh) -> None:
         self._dataset, self._order, self._budget, self._mesh = dataset, order, budget, mesh
         self._thread = ThreadPoolExecutor(1)
-        self._ahead: dict[int, Future[Batch]] = {}
+        self._next: Future[Batch] | None = None
 
     def batch(self, step: int) -> Batch:
-        wanted = self._ahead.get(step) or self._thread.submit(self._build, step)
-        self._ahead = {step + 1: self._thread.submit(self._build, step + 1)}
+        wanted = self._next or self._thread.submit(self._build, step)
+        self._next = self._thread.submit(self._build, step + 1)
         return wanted.result()
+
+    def problem_ahead(self) -> str | None:
+        """Waits for the next step's batch, and tells what is wrong with its data."""
+        error = self._next and self._next.exception()
+        return str(error) if isinstance(error, InputError | OSError) else None
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)

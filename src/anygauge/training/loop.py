@@ -19,7 +19,7 @@ from anygauge.job.errors import RunError
 from anygauge.parallel.world import World
 from anygauge.training.efficiency import Work, tracing
 from anygauge.training.engine import Engine
-from anygauge.training.evaluation import combined_loss, first_batches, score
+from anygauge.training.evaluation import combined_loss, score, some_batches
 from anygauge.training.feeder import Feeder
 from anygauge.training.inputs import Inputs
 from anygauge.training.metrics import Line, Metrics
@@ -100,7 +100,11 @@ class Loop:
 
         loss, norm = train_step(self.engine, self.optimizer, batch, lr, progress.updates + 1, scale).tolist()
 
-        signal, memory, waited = self.world.largest(self.stop.signal_number, peak_memory(self.engine.device), waited)
+        computed = time.perf_counter()
+        bad_data = step < self._steps and self._feeder.problem_ahead() is not None
+        waited += time.perf_counter() - computed
+        own = (self.stop.signal_number, bad_data, peak_memory(self.engine.device), waited)
+        signal, any_bad_data, memory, waited = self.world.largest(*own)
         applied = count_step(progress, loss, norm, self._scaled)
         lengths, seconds = self.inputs.datasets.train.lengths(self._order.at(step)), time.perf_counter() - started
         progress.tokens += (tokens := int(lengths.sum()))
@@ -117,6 +121,10 @@ class Loop:
         self.reporter.stepped(line, logged)
         if progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
             raise self._failure(f"The loss or its gradient was not finite for {progress.skipped_in_a_row} steps")
+        if any_bad_data:
+            self._save(ending=True)
+            problem = next(filter(None, self.world.gather(self._feeder.problem_ahead())))
+            raise RunError(f"Can't read the data of step {step + 1}: {problem}\nStep {step} was saved.")
         if step == self._steps and not progress.updates:
             raise self._failure("Every step was skipped, because its loss or gradient was not finite")
 
@@ -139,7 +147,7 @@ class Loop:
 
         batch_size, budget = self._job.train.batch_size, self.micro_batch_tokens
         return combined_loss(
-            [score(self.engine, each, first_batches(each, batches, batch_size), budget, stopped) for each in datasets]
+            [score(self.engine, each, some_batches(each, batches, batch_size), budget, stopped) for each in datasets]
         )
 
     def _log_evaluation(self, line: Line) -> None:
@@ -151,6 +159,7 @@ class Loop:
             raise self._failure(f"After step {self.progress.step} the model's loss is not finite, so it was not saved")
         self.metrics.sync()
         self._saver.save(self.progress, self.optimizer.tensors(self.engine.mesh), training_goes_on=not ending)
+        self.world.gather(None)  # a rank that had to wait for the disk must not run the others into their time limit
         self._unsaved = False
 
     def _weights_work(self) -> bool:

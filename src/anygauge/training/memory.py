@@ -51,7 +51,7 @@ def choose_micro_batching(
     shardings = (False, True) if asked.sharding == "auto" and can_shard else (asked.sharding == "full",)
     for fewest, level, full, size in itertools.product((useful, 0), levels, shardings, sizes):
         choice, tokens = MicroBatching(size, level, full), max(longest, min(size, per_rank))
-        needed = max(rank.peak(level, full, tokens) for rank in ranks)
+        needed = max(rank.peak(level, full, tokens, per_rank) for rank in ranks)
         if size >= fewest and needed <= _USABLE_SHARE * free:
             return choice
     if asked.micro_batch_tokens != "auto" and asked.recompute != "auto":
@@ -106,15 +106,14 @@ class RankMemory:
         if full_sharding and self.layout.pipeline == 1:  # all but two layers are let go
             trained -= max(0, self._layers - 2) * self._layer_trained
             frozen -= max(0, self._layers - 2) * self._layer_frozen
-        in_transit = 2 * (size + 4) * self._layer_trained
-        return shards + (size + 4) * trained + size * frozen + in_transit
+        gathered = 4 if self.layout.postpones_gradients else size
+        in_transit = 2 * (gathered + 4) * self._layer_trained
+        return shards + (gathered + 4) * trained + size * frozen + in_transit
 
-    def peak(self, recompute: Recompute, full_sharding: bool, tokens: int) -> int:
-        """During a micro-batch of `tokens` that all train."""
+    def peak(self, recompute: Recompute, full_sharding: bool, tokens: int, step_tokens: int = 0) -> int:
+        """During a micro-batch of `tokens` that all train, in a step that gives this rank `step_tokens`."""
         shape, layout, size = self._shape, self.layout, self._size
         tokens = math.ceil(tokens / layout.context_ranks)
-        # Without FSDP2's copies, the backward pass keeps a compute-type copy of each trained weight.
-        copied_layers = 0 if size == 4 or self._uses_fsdp else 1 if recompute == "full" else self._layers
         per_layer = self._kept_per_token("selective" if recompute == "selective" else "none")
         stream = shape.hidden * size // (layout.tensor if layout.sequence else 1)
         in_flight = layout.pipeline - self._pipeline_rank if layout.schedule == "1f1b" else 2 * layout.pipeline - 1
@@ -131,8 +130,10 @@ class RankMemory:
             logit_size = size if size == 4 or dispatch.use_triton(self.compute.device) else 2 * size + 4
             loss += min(tokens, chunk_tokens(rows, self.compute.device)) * rows * logit_size
             loss += tokens * 5 * shape.hidden * size
-        copies = copied_layers * self._layer_trained * size
-        return self.resident(full_sharding) + copies + tokens * kept + max(backward, loss)
+        cast = size * self._largest_trained if size < 4 else 0
+        # A pipeline stage has a buffer for what it receives of every micro-batch, in each direction.
+        buffers = 2 * self._stages * step_tokens // layout.context_ranks * stream if layout.pipeline > 1 else 0
+        return self.resident(full_sharding) + cast + buffers + tokens * kept + max(backward, loss)
 
     def _kept_per_token(self, recompute: Recompute) -> int:
         """Bytes that one layer keeps for its backward pass."""

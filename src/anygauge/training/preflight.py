@@ -46,8 +46,13 @@ def check(request: Request, run: RunFolder, earlier: Record | None, ranks: int, 
     record = Record(inputs.job, inputs.steps, inputs.fingerprints() | weights.fingerprints(), {})
     if earlier and not request.accept_changes and (changes := resume.changes(earlier, record)):
         raise resume.refuse_changes(run, changes)
-    finished = earlier is not None and earlier.finished and earlier.steps == record.steps and run.model.exists()
+    finished = earlier is not None and earlier.finished and _extent(earlier) == _extent(record) and run.model.exists()
     return Checked(inputs, layout, weights, record, earlier, finished)
+
+
+def _extent(record: Record) -> tuple[object, ...]:
+    """More steps, or other test data, leave a finished run something to do."""
+    return record.steps, record.job.data.test, record.job.train.test_batches
 
 
 def _refuse_inputs_inside(run: RunFolder, inputs: Inputs) -> None:

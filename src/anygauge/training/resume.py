@@ -89,4 +89,4 @@ def _settings(job: Job) -> Iterator[tuple[str, Any]]:
             picks_the_best = key == "train.eval_batches" and job.train.keep_best
             free = key.startswith(_NO_EFFECT_ON_WEIGHTS) or (key == "train.eval_batches" and not picks_the_best)
             if not free and key not in _COMPARED_BY_RESULT:
-                yield key, sorted(value) if isinstance(value, list) else value
+                yield key, sorted(value) if section == "lora" and isinstance(value, list) else value

@@ -14,7 +14,7 @@ import torch
 from anygauge.checkpoint.run_folder import RunFolder
 from anygauge.checkpoint.store import WEIGHTS, Checkpoint, DamagedCheckpoint, Progress
 from anygauge.devices.device import Compute, choose_compute
-from anygauge.job.errors import Interrupted, RunError
+from anygauge.job.errors import InputError, Interrupted, RunError
 from anygauge.models.weights import BASE_WEIGHTS
 from anygauge.parallel.placement import local
 from anygauge.parallel.world import World
@@ -68,6 +68,7 @@ def read_result(run: RunFolder, checked: Checked) -> Result:
 
 def _train(run: RunFolder, checked: Checked, compute: Compute, world: World, reporter: Reporter) -> None:
     inputs, record = checked.inputs, checked.record
+    _check_that_all_ranks_see(run, world)
     record.choices = make_choices(checked, compute, world)
     batching = MicroBatching(**record.choices["micro_batching"])
     checkpoint = None
@@ -96,6 +97,16 @@ def _train(run: RunFolder, checked: Checked, compute: Compute, world: World, rep
         record.finished = True
         world.from_leader(lambda: run.write_record(record))
     reporter.note(f"Finished. The {'adapter' if inputs.job.lora else 'model'} is in {run.model}")
+
+
+def _check_that_all_ranks_see(run: RunFolder, world: World) -> None:
+    with run.sign() if world.leads else nullcontext() as sign:
+        seen = world.gather((run.path / world.from_leader(lambda: str(sign))).exists())
+    if not all(seen):
+        raise InputError(
+            f"Rank {seen.index(False)} does not see the same {run.path} as rank 0, so its part of a checkpoint would "
+            "be lost. Put the output on a file system that all ranks share."
+        )
 
 
 def _take_up(run: RunFolder, checkpoint: Checkpoint | None, checked: Checked, reporter: Reporter) -> Progress:

@@ -31,6 +31,7 @@ class StopRequest:
         if number == self.signal_number == signal.SIGINT:
             raise KeyboardInterrupt  # a second Ctrl-C does not want to wait
         self.signal_number = number
-        # The terminal may be gone, or the signal may have landed inside another write to it.
-        with suppress(OSError, RuntimeError):
-            self._acknowledge()
+        if number == signal.SIGINT:
+            # The terminal may be gone, or the signal may have landed inside another write to it.
+            with suppress(OSError, RuntimeError):
+                self._acknowledge()

@@ -53,6 +53,8 @@ def report_run(checked: Checked, compute: Compute, batching: MicroBatching, repo
         reporter.note(note)
     if job.lora is not None and not model.shape.tied and inputs.blueprint.family.tie_word_embeddings:
         reporter.note("The embedding and the head, which this model ties, are now separate weights.")
+    if layout.ring > 1 and any(window and window < inputs.datasets.train.longest for window in model.shape.windows):
+        reporter.note("A ring computes sliding-window layers without a fast kernel. parallel.ulysses has one.")
     if batch < layout.data_ranks:
         reporter.warn(f"A step has {batch} examples for {layout.data_ranks} data-parallel ranks, so some stay idle.")
     if (warmup := warmup_steps(job.schedule, inputs.steps)) >= inputs.steps:
@@ -70,6 +72,8 @@ def report_data(inputs: Inputs, examples: int, reporter: Reporter) -> None:
     datasets, train, template = inputs.datasets, inputs.datasets.train, inputs.template
     counts = f"{len(train):,} to train, {sum(map(len, datasets.held_out)):,} held out"
     counts += f", {sum(map(len, datasets.test)):,} to test" if datasets.test else ""
+    if len(files := datasets.train_files) > 1:
+        reporter.facts([("Files", f"{len(files):,}, from {files[0].name} to {files[-1].name}")])
     if isinstance(train, Rows):
         reporter.facts(_row_facts(inputs, train, counts))
     elif isinstance(train, Windows):
@@ -82,6 +86,9 @@ def report_data(inputs: Inputs, examples: int, reporter: Reporter) -> None:
             reporter.example(_marked_text(train, index, template.tokenizer))
     for file in datasets.token_files:
         warn_of_cut_rows(file, reporter)
+    if unread := datasets.passed_over:
+        names = ", ".join(path.name for path in unread[:5]) + (", ..." if len(unread) > 5 else "")
+        reporter.warn(f"Not read, as subfolders or as other kinds of file: {names}. A glob with ** reaches subfolders.")
     for path in sorted(set(datasets.train_files) & set(datasets.evaluation_files)):
         reporter.warn(f"{path.name} is both trained and evaluated on, so its loss says nothing of new data.")
     if train.longest > (limit := inputs.model.shape.max_positions):
@@ -159,7 +166,7 @@ def _parameters(inputs: Inputs) -> str:
 def _device(model: Decoder, compute: Compute) -> str:
     if compute.device.type == "cpu":
         library = cpu_library() if compute.precision == "fp32" else "oneDNN"
-        return f"cpu: {compute.hardware}, {torch.get_num_threads()} threads, {library}"
+        return f"cpu: {compute.hardware}, threads: {torch.get_num_threads()}, {library}"
     kernels = "Triton kernels" if dispatch.use_triton(compute.device) else "slow kernels (no Triton or C compiler)"
     flash = has_flash(compute.device, compute.dtype, model.shape.head_size)
     return f"{compute.device}: {compute.hardware}, {kernels}, {'flash attention' if flash else 'attention per example'}"
