@@ -21,8 +21,8 @@ _MANY_WEIGHTS = [
     "parallel.sharding=full",
 ]
 _LONG_SEQUENCE = [
-    "model.overrides={hidden_size: 128, intermediate_size: 1024, num_hidden_layers: 12, max_position_embeddings: 8192}",
-    "data.seq_len=8192",
+    "model.overrides={hidden_size: 128, intermediate_size: 2048, num_hidden_layers: 12, max_position_embeddings: 4096}",
+    "data.seq_len=4096",
     "train.batch_size=1",
 ]
 _PREPARE = """
@@ -51,8 +51,8 @@ def memory(device: str) -> None:
     for name, settings, kind in (
         ("A tiny model: the libraries alone", idle, "shard"),
         ("154M parameters, `shard`", _MANY_WEIGHTS, "shard"),
-        ("8,192 tokens, `ulysses`", _LONG_SEQUENCE, "ulysses"),
-        ("8,192 tokens, `ring`", _LONG_SEQUENCE, "ring"),
+        ("4,096 tokens, `ulysses`", _LONG_SEQUENCE, "ulysses"),
+        ("4,096 tokens, `ring`", _LONG_SEQUENCE, "ring"),
     ):
         peaks = [peak_mebibytes([*settings, f"parallel.{kind}={n}", f"launch.device={device}"], n) for n in (1, 2, 4)]
         print(f"| {name} | {' | '.join(f'{peak:,.0f}' for peak in peaks)} |", flush=True)

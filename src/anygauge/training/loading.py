@@ -9,7 +9,7 @@ import numpy as np
 from anygauge.checkpoint.store import Checkpoint
 from anygauge.data.rows import Rows
 from anygauge.devices.device import Compute, free_memory
-from anygauge.devices.host_memory import keep_freed_memory
+from anygauge.devices.host_memory import tune_allocator
 from anygauge.job.errors import InputError
 from anygauge.parallel.mesh import Mesh
 from anygauge.parallel.sharding import Sharding
@@ -67,5 +67,5 @@ def load(
     if checkpoint is not None:
         checkpoint.restore(optimizer.tensors())
     if compute.device.type == "cpu":
-        keep_freed_memory()
+        tune_allocator(keep_freed_memory=mesh.fsdp is None)
     return engine, optimizer
