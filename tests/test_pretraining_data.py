@@ -201,6 +201,11 @@ def test_the_batch_size_ramps_up_by_megatrons_formula():
         assert order.steps_for(taken / 10**6) == 79
 
 
+def test_a_corpus_smaller_than_a_step_is_not_repeated_within_one(make_job, texts):
+    inputs = inputs_of(make_job(f"data.train={texts}", "data.seq_len=256", "train.batch_size=32", "train.epochs=2"))
+    assert inputs.steps == 2 and sorted(inputs.order.at(2)) == list(range(len(inputs.datasets.train)))
+
+
 def test_step_one_million_needs_no_step_before_it():
     order = StreamOrder([10**12, 10**9], [3, 1], 1024, Ramp(16, 16, 10**6), 0, shuffle=True)
     late = order.at(10**6)

@@ -24,6 +24,14 @@ from anygauge.training import evaluation, loading, loop
 LONG = ["train.epochs=3", "schedule.warmup_steps=2", "data.val_size=1", "train.eval_every=2"]
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_is_heard():
+    """A shell starts its background jobs with SIGINT ignored, and a run respects that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 class Killed(BaseException):
     pass
 

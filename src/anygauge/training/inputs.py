@@ -36,7 +36,9 @@ class Inputs:
         ramp = None
         if train.ramp_start and train.ramp_examples:
             ramp = Ramp(train.ramp_start, train.ramp_increment or train.ramp_start, train.ramp_examples)
-        if isinstance(examples, Rows) and data.weights is None and ramp is None:
+        # A full step of a corpus with fewer windows than that would only hold the same ones several times.
+        whole_epochs = isinstance(examples, Rows) or len(examples) < train.batch_size
+        if whole_epochs and data.weights is None and ramp is None:
             return EpochOrder(len(examples), train.batch_size, train.seed, data.shuffle)
         sizes = examples.sizes if data.weights else [len(examples)]
         return StreamOrder(sizes, data.weights or [1.0], train.batch_size, ramp, train.seed, data.shuffle)
