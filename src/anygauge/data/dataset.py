@@ -57,7 +57,7 @@ class Reader:
         val, test = (find_sources(getattr(self.data, key), f"data.{key}") for key in ("val", "test"))
         evaluation_files = _files(val + test)
         sources = find_sources(self.data.train, "data.train", evaluation_files)
-        whole = self._examples("train", sources, "data.train")
+        whole = self._examples("train", sources, "data.train", self._takes_windows(sources))
         splits = self._split_rows(whole, seed) if isinstance(whole, Rows) else self._split_windows(whole)
         for source, size in zip(sources, splits[0].sizes, strict=True):
             if not size and (self.data.weights or isinstance(whole, Windows)):
@@ -73,15 +73,14 @@ class Reader:
 
     def separate_sets(self, sources: list[DataSource], key: str) -> list[Examples]:
         """A set for each file of rows, or for each source of windows."""
-        if not self._takes_windows(sources):
+        windows = self._takes_windows(sources)
+        if not windows:
             sources = [DataSource(str(file), (file,)) for file in _files(sources)]
         short = len({Path(source.name).name for source in sources}) == len(sources)
-        return [self._examples(Path(each.name).name if short else each.name, [each], key, sources) for each in sources]
+        return [self._examples(Path(each.name).name if short else each.name, [each], key, windows) for each in sources]
 
-    def _examples(
-        self, name: str, sources: list[DataSource], key: str, alike: list[DataSource] | None = None
-    ) -> Rows | Windows:
-        if not self._takes_windows(alike or sources):
+    def _examples(self, name: str, sources: list[DataSource], key: str, windows: bool) -> Rows | Windows:
+        if not windows:
             return Rows(name, [[self._rows(path) for path in source.files] for source in sources])
         corpora = [self._corpus(source, key) for source in sources]
         return self._windows(name, [Stretch(each, range(count_windows(each, self.data.seq_len))) for each in corpora])
