@@ -98,7 +98,6 @@ def test_any_name_survives_the_command_line_and_job_yaml(tmp_path):
         ("lora.rank", "key=value"),
         ("lora.targets=[q_proj", "lora.targets, line 1: not valid YAML"),
         ("train.keep_best=true", "needs held-out data"),
-        ("parallel.expert=2", "no mixture-of-experts"),
         ("data.weights=1,2", "2 numbers, but data.train has 1"),
         ("train.ramp_start=2", "needs both"),
         ("schedule.min_lr=1", "above optimizer.lr"),

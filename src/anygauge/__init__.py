@@ -1,16 +1,29 @@
-"""Train language models. The names here are public; every submodule is internal."""
+"""Train language models. The names here are public; every submodule but `recipes` is internal."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from anygauge import recipes
     from anygauge.api import chat, evaluate, export, prepare, train
     from anygauge.job.errors import InputError, RunError
-    from anygauge.job.load import load_job
     from anygauge.job.schema import Job
+    from anygauge.loader import load_job
     from anygauge.serving.chat import Chat
 
-__all__ = ["Chat", "InputError", "Job", "RunError", "chat", "evaluate", "export", "load_job", "prepare", "train"]
+__all__ = [
+    "Chat",
+    "InputError",
+    "Job",
+    "RunError",
+    "chat",
+    "evaluate",
+    "export",
+    "load_job",
+    "prepare",
+    "recipes",
+    "train",
+]
 
 # Imported on first use, so that `anygauge --help` waits for none of them.
 _HOMES = {
@@ -18,13 +31,15 @@ _HOMES = {
     "InputError": "job.errors",
     "RunError": "job.errors",
     "Job": "job.schema",
-    "load_job": "job.load",
+    "load_job": "loader",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'anygauge' has no attribute {name!r}")
+    if name == "recipes":
+        return importlib.import_module("anygauge.recipes")
     return getattr(importlib.import_module(f"anygauge.{_HOMES.get(name, 'api')}"), name)
 
 

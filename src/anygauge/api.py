@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from anygauge.data.sources import as_list, find_sources, is_local
 from anygauge.job.errors import InputError
-from anygauge.job.load import Overrides, build_job, load_job
+from anygauge.job.load import Overrides, build_job
 from anygauge.job.places import user_path
 from anygauge.job.schema import Job
+from anygauge.loader import load_job
 from anygauge.training.reporter import Reporter
 
 if TYPE_CHECKING:

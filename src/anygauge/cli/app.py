@@ -29,7 +29,7 @@ app = typer.Typer(
 JobArguments = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[JOB] [key=value ...]", help="A YAML or JSON job file, settings, or both.", show_default=False
+        metavar="[JOB] [key=value ...]", help="A job file or a recipe, settings, or both.", show_default=False
     ),
 ]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or the folder or hub id of a model or adapter.")]
@@ -121,6 +121,16 @@ def export(
         api.export(run, out, format=format, dtype=dtype)
 
 
+@app.command()
+def recipes() -> None:
+    """List the ready jobs that `train` takes by name."""
+    from anygauge.recipes.catalogue import descriptions
+
+    listed = descriptions()
+    for name, description in listed.items():
+        print(f"{name:{max(map(len, listed))}}  {description}")
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an example may hold characters that the terminal lacks
@@ -128,7 +138,7 @@ def main() -> None:
 
 
 def _job(arguments: list[str] | None) -> "Job":
-    from anygauge.job.load import load_job
+    from anygauge.loader import load_job
 
     first, *rest = arguments or [""]
     if first and ("=" not in first or os.path.isfile(first)):  # noqa: PTH113 (Path raises on a long setting)

@@ -30,24 +30,19 @@ _KNOWN_ELSEWHERE = {
 }
 
 
-def load_job(path: str | os.PathLike[str] | None = None, overrides: Overrides = ()) -> Job:
-    """Read a YAML or JSON job file, if one is given, and apply overrides to it.
-
-    Overrides are `"key=value"` strings as on the command line, or a mapping such as `{"lora.rank": 8}`.
-    """
+def read_values(path: str | os.PathLike[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    if path is not None:
-        written = read_job_file(user_path(path))
-        if not isinstance(written, dict):
-            raise InputError(f"{path} is not a job: it should hold keys such as `model:` and `data:`.")
-        for key, value in written.items():
-            if key == "lora" and value is None:
-                raise InputError(
-                    f"{path}: `lora:` is empty. Write `lora: {{}}` for LoRA, or remove it to train every weight."
-                )
-            if value is not None or key not in SECTIONS:  # a section whose lines are all commented out
-                _assign(values, str(key), value)
-    return build_job(values, overrides)
+    written = read_job_file(user_path(path))
+    if not isinstance(written, dict):
+        raise InputError(f"{path} is not a job: it should hold keys such as `model:` and `data:`.")
+    for key, value in written.items():
+        if key == "lora" and value is None:
+            raise InputError(
+                f"{path}: `lora:` is empty. Write `lora: {{}}` for LoRA, or remove it to train every weight."
+            )
+        if value is not None or key not in SECTIONS:  # a section whose lines are all commented out
+            _assign(values, str(key), value)
+    return values
 
 
 def build_job(values: dict[str, Any], overrides: Overrides = ()) -> Job:

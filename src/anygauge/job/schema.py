@@ -1,84 +1,35 @@
 """Every key of a job. The docstrings below are the text of docs/job-reference.md."""
 
 import datetime
-import os
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationInfo,
-    field_validator,
     model_validator,
 )
 
-
-def _split_commas(value: Any) -> Any:
-    if isinstance(value, int):
-        return [value]
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",") if part.strip()]
-    return value
+from anygauge.job.launch_keys import LaunchSection
+from anygauge.job.section import AutoRanks, Counts, Fraction, Ranks, Section, Sources, Text, split_commas
 
 
 def _all_or_names(value: Any) -> Any:
-    names = _split_commas(value)
+    names = split_commas(value)
     return "all" if names in (["all"], ["all-linear"]) else names
 
 
-def _not_a_decimal(value: Any) -> Any:
-    if isinstance(value, float):  # `1.10` would name the folder 1.1
-        raise ValueError("a name that looks like a number needs quotes")
-    return value
-
-
-def _no_experts(value: int) -> int:
-    if value != 1:
-        raise ValueError("this version has no mixture-of-experts models, so leave it at 1")
-    return value
-
-
-Text = Annotated[str, Field(min_length=1), BeforeValidator(_not_a_decimal)]
-Sources = Text | Annotated[list[Text], Field(min_length=1)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-Ranks = Annotated[int, Field(ge=1, le=2**20)]
-AutoRanks = Literal["auto"] | Ranks
-Counts = Annotated[list[PositiveInt], BeforeValidator(_split_commas)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Recompute = Literal["none", "selective", "full"]
 TrainOn = Literal["answers", "last_answer", "all"]
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        validate_assignment=True,
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        use_attribute_docstrings=True,
-    )
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _plain_values(cls, value: Any, info: ValidationInfo) -> Any:
-        # pydantic would read `rank: yes` as 1.
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
-            raise ValueError("this key is not a switch")
-        if isinstance(value, list):
-            return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
 class ModelSection(Section):
     source: Text
-    """A Hugging Face hub id, a model folder, or the folder of a run that trained every weight."""
+    """A Hugging Face hub id, a model folder, the folder of a run that trained every weight, or a preset."""
     revision: Text | None = None
     """The hub branch, tag or commit. A run records the commit that it used, and keeps to it."""
     init: Literal["pretrained", "random"] = "pretrained"
@@ -92,7 +43,7 @@ class ModelSection(Section):
 class DataSection(Section):
     train: Sources
     """A file, folder or glob, a hub data set, the prefix of a `.bin` and `.idx` pair, `mock`, or a list of these."""
-    weights: Annotated[list[PositiveFloat], BeforeValidator(_split_commas)] | None = None
+    weights: Annotated[list[PositiveFloat], BeforeValidator(split_commas)] | None = None
     """Each source's share of the examples, one number for each entry of `data.train`. Default: its size."""
     val: Sources | None = None
     """Held-out data, given like `data.train`."""
@@ -106,7 +57,7 @@ class DataSection(Section):
     """An example is a row, or a window of the documents laid end to end. `auto` takes windows for plain text."""
     attend_across_documents: bool = True
     """Whether a token in a window sees the documents before its own. If not, positions start again at each."""
-    template: Literal["auto", "default", "alpaca", "chatml"] = "auto"
+    template: Literal["auto", "default", "alpaca", "chatml", "plain"] = "auto"
     """`auto` is the model's own chat template, or `alpaca` where it has none."""
     date: datetime.date | None = None
     """The date for a chat template that prints one. Default: the day on which the run starts."""
@@ -139,7 +90,7 @@ class LoraSection(Section):
         "all"
     )
     """The projections to adapt, such as `q_proj,v_proj`."""
-    extra_modules: Annotated[list[Text], BeforeValidator(_split_commas)] = []
+    extra_modules: Annotated[list[Text], BeforeValidator(split_commas)] = []
     """Modules to train in full, by the end of their name, such as `embed_tokens,lm_head,norm`."""
     adapter: Text | None = None
     """A PEFT adapter to continue: a run folder, a folder or a hub id. It supplies the keys above."""
@@ -148,7 +99,7 @@ class LoraSection(Section):
 class OptimizerSection(Section):
     lr: NonNegativeFloat = 1e-4
     """AdamW's peak learning rate."""
-    betas: Annotated[tuple[Fraction, Fraction], BeforeValidator(_split_commas)] = (0.9, 0.999)
+    betas: Annotated[tuple[Fraction, Fraction], BeforeValidator(split_commas)] = (0.9, 0.999)
     """Decay rates of the two moments."""
     eps: PositiveFloat = 1e-8
     """Added to the denominator of the update."""
@@ -162,9 +113,11 @@ class ScheduleSection(Section):
     shape: Literal["cosine", "constant", "linear", "sqrt"] = "cosine"
     """How the rate falls from `optimizer.lr` to `schedule.min_lr`."""
     warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises from 0."""
+    """Steps over which the rate rises."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The warm-up as a fraction of the run, rounded up."""
+    warmup_from_zero: bool = True
+    """The first step's rate is 0. With `false` it is 1 / (warm-up steps + 1) of the peak, as in NeMo."""
     decay_steps: PositiveInt | None = None
     """Fall only over this many last steps, after a plateau. Default: every step after the warm-up."""
     min_lr: NonNegativeFloat = 0.0
@@ -206,6 +159,14 @@ class TrainSection(Section):
     """Make `model/` the evaluated step with the lowest held-out loss, instead of the last step."""
     profile_steps: Counts = []
     """Steps of which every rank writes a profiler trace, into `traces/`."""
+    balance_bias_rate: NonNegativeFloat | None = None
+    """What a step moves each expert's bias by, towards an even load. Default: 0.001 for new weights, else 0."""
+    balance_loss_weight: NonNegativeFloat | None = None
+    """The weight of a per-example balancing loss. Default: 0.001 for new weights that get no bias update, else 0."""
+    indexer: Literal["sparse", "warmup", "frozen"] = "sparse"
+    """How sparse attention's indexer learns: beside the model, alone under dense attention, or not at all."""
+    mtp_weight: NonNegativeFloat = 0.0
+    """The weight of the multi-token prediction loss. At 0 those layers are neither loaded nor saved."""
 
     @model_validator(mode="after")
     def _ramp_rises(self) -> Self:
@@ -246,23 +207,12 @@ class ParallelSection(Section):
     """The order of a pipeline's work."""
     stage_layers: Counts | None = None
     """Layers in each stage; stages go to the pipeline's ranks in turn. Default: even, allowing for the head."""
-    expert: Annotated[int, AfterValidator(_no_experts)] = 1
-    """Reserved for expert parallelism."""
+    expert: Ranks = 1
+    """Ranks that divide a layer's experts. They are taken from among the shard, context and tensor ranks."""
     offload_optimizer: bool = False
     """Keep the fp32 weights, their gradients and Adam's state on the host, and update them there."""
     offload_activations: bool = False
     """Keep what the layers save for the backward pass on the host."""
-
-
-class LaunchSection(Section):
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` is CUDA, or the CPU where there is none."""
-    nodes: Ranks = 1
-    """Machines. More than one needs `torchrun` on each."""
-    procs: AutoRanks = "auto"
-    """Ranks on each machine. `auto` is one for each GPU, one on a CPU, or what `torchrun` started."""
-    timeout: PositiveFloat = 1800
-    """Seconds that a rank waits for another within a step. Tokenizing, loading and saving have no limit."""
 
 
 class Job(Section):

@@ -1,0 +1,48 @@
+"""What the sections of a job have in common, and the types of their values."""
+
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator
+
+
+def split_commas(value: Any) -> Any:
+    if isinstance(value, int):
+        return [value]
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return value
+
+
+def _not_a_decimal(value: Any) -> Any:
+    if isinstance(value, float):  # `1.10` would name the folder 1.1
+        raise ValueError("a name that looks like a number needs quotes")
+    return value
+
+
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_not_a_decimal)]
+Sources = Text | Annotated[list[Text], Field(min_length=1)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Ranks = Annotated[int, Field(ge=1, le=2**20)]
+AutoRanks = Literal["auto"] | Ranks
+Counts = Annotated[list[PositiveInt], BeforeValidator(split_commas)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        validate_assignment=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _plain_values(cls, value: Any, info: ValidationInfo) -> Any:
+        # pydantic would read `rank: yes` as 1.
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("this key is not a switch")
+        if isinstance(value, list):
+            return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
+        return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -1,0 +1,1 @@
+"""Ready jobs, to edit and run."""

@@ -1,0 +1,5 @@
+"""The recipes by name."""
+
+
+def descriptions() -> dict[str, str]:
+    return {}
