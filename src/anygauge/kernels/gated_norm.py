@@ -1,0 +1,76 @@
+"""RMS normalisation of `y * silu(gate)` in groups of columns, computed in fp32.
+
+Keeps only its inputs and one number per row and group.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+MeanOverRanks = Callable[[Tensor], Tensor]
+
+
+def gated_norm(
+    y: Tensor, gate: Tensor, weight: Tensor, groups: int, eps: float, mean_over_ranks: MeanOverRanks | None = None
+) -> Tensor:
+    """`y` and `gate` are [tokens, width].
+
+    Where ranks hold equal parts of a single group, `mean_over_ranks` averages an fp32 [tokens] tensor over them.
+    """
+    gate = gate if gate.stride(1) == 1 else gate.contiguous()
+    return _GatedNorm.apply(y.contiguous(), gate, weight.contiguous(), groups, eps, mean_over_ranks)
+
+
+def _group_means(values: Tensor, groups: int, over_ranks: MeanOverRanks | None) -> Tensor:
+    means = values.unflatten(1, (groups, -1)).mean(2, keepdim=True)
+    return means if over_ranks is None else over_ranks(means.flatten()).view_as(means)
+
+
+def _forward(
+    y: Tensor, gate: Tensor, weight: Tensor, groups: int, eps: float, over_ranks: MeanOverRanks | None
+) -> tuple[Tensor, Tensor]:
+    gated = silu(gate.float()).mul_(y).contiguous()
+    inverse_rms = _group_means(gated.square(), groups, over_ranks).add(eps).rsqrt_()
+    gated.view(len(y), groups, -1).mul_(inverse_rms)
+    return gated.mul_(weight).to(y.dtype), inverse_rms
+
+
+def _backward(
+    dout: Tensor,
+    y: Tensor,
+    gate: Tensor,
+    weight: Tensor,
+    inverse_rms: Tensor,
+    trains: bool,
+    over_ranks: MeanOverRanks | None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    groups, dout = inverse_rms.shape[1], dout.float()
+    opening = silu(gate.float())
+    normed = (opening * y).unflatten(1, (groups, -1)).mul_(inverse_rms)
+    both = dout * normed.flatten(1)
+    dweight = both.sum(0).to(weight.dtype) if trains else None
+    along = _group_means(both.mul_(weight), groups, over_ranks)  # the part that would only change the length
+    dgated = torch.mul(dout, weight, out=both).view_as(normed).addcmul_(normed, along, value=-1).mul_(inverse_rms)
+    dy = opening.mul_(dgated.flatten(1))
+    dgate = torch.ops.aten.silu_backward(dgated.flatten(1).mul_(y), gate.float())
+    return dy.to(y.dtype), dgate.to(gate.dtype), dweight
+
+
+class _GatedNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, y: Tensor, gate: Tensor, weight: Tensor, groups: int, eps: float, over_ranks: MeanOverRanks | None
+    ) -> Tensor:
+        out, inverse_rms = _forward(y, gate, weight, groups, eps, over_ranks)
+        ctx.over_ranks = over_ranks
+        ctx.save_for_backward(y, gate, weight, inverse_rms)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        y, gate, weight, inverse_rms = ctx.saved_tensors
+        gradients = _backward(dout.contiguous(), y, gate, weight, inverse_rms, ctx.needs_input_grad[2], ctx.over_ranks)
+        return *gradients, None, None, None
