@@ -8,25 +8,36 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from anygauge.kernels import dispatch
+
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor) -> Tensor:
+    """Contiguous; in fp32 on the portable path, whose scan computes in fp32."""
+    if dispatch.use_triton(x.device):
+        from anygauge.kernels.triton.convolution import forward
+
+        return forward(x, weight, bias, positions)
     return silu(_convolve(x, weight, bias, positions), inplace=True)
 
 
 def backward(
-    dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor, dx: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Fills `dx`, and returns the fp32 gradients of the weight and of a bias."""
+    dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor, dx: Tensor, trains: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """Fills `dx` and may overwrite `dy`. If it `trains`, returns the fp32 gradients of the weight and of a bias."""
+    if dispatch.use_triton(x.device):
+        from anygauge.kernels.triton.convolution import backward
+
+        return backward(dy, x, weight, bias, positions, dx, trains)
     dsum = torch.ops.aten.silu_backward(dy, _convolve(x, weight, bias, positions))
     by_lag = _by_lag(weight)
-    total, dby_lag = dsum * by_lag[0], torch.zeros_like(by_lag)
-    dby_lag[0] = (dsum * x).sum(0)
+    total, dby_lag = dsum * by_lag[0], [(dsum * x).sum(0)] if trains else []
     for lag in range(1, len(by_lag)):
         reaching = dsum[lag:] * (positions[lag:, None] >= lag)
         total[:-lag].addcmul_(reaching, by_lag[lag])
-        dby_lag[lag] = reaching.mul_(x[:-lag]).sum(0)
+        if trains:
+            dby_lag.append(reaching.mul_(x[:-lag]).sum(0))
     dx.copy_(total)
-    return dby_lag.flip(0).T, dsum.sum(0)
+    return (torch.stack(dby_lag[::-1], dim=1), dsum.sum(0)) if trains else (None, None)
 
 
 def continued(window: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

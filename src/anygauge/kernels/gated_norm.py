@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from anygauge.kernels import dispatch
+
 MeanOverRanks = Callable[[Tensor], Tensor]
 
 
@@ -32,6 +34,10 @@ def _group_means(values: Tensor, groups: int, over_ranks: MeanOverRanks | None) 
 def _forward(
     y: Tensor, gate: Tensor, weight: Tensor, groups: int, eps: float, over_ranks: MeanOverRanks | None
 ) -> tuple[Tensor, Tensor]:
+    if dispatch.use_triton(y.device):
+        from anygauge.kernels.triton.gated_norm import forward
+
+        return forward(y, gate, weight, groups, eps, over_ranks)
     gated = silu(gate.float()).mul_(y).contiguous()
     inverse_rms = _group_means(gated.square(), groups, over_ranks).add(eps).rsqrt_()
     gated.view(len(y), groups, -1).mul_(inverse_rms)
@@ -47,6 +53,10 @@ def _backward(
     trains: bool,
     over_ranks: MeanOverRanks | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
+    if dispatch.use_triton(y.device):
+        from anygauge.kernels.triton.gated_norm import backward
+
+        return backward(dout, y, gate, weight, inverse_rms, trains, over_ranks)
     groups, dout = inverse_rms.shape[1], dout.float()
     opening = silu(gate.float())
     normed = (opening * y).unflatten(1, (groups, -1)).mul_(inverse_rms)

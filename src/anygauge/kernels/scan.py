@@ -94,6 +94,9 @@ class _ConvolvedScan(torch.autograd.Function):
             dsignals,
         )
         del convolved, signals
-        dtaps = convolution.backward(dconvolved, wide, weights.convolution, weights.convolution_bias, positions, dwide)
-        gradients = zip((*dtaps, *dper_head), parameters, ctx.needs_input_grad[3:], strict=True)
-        return dinputs, None, None, *(gradient.to(of.dtype) if trains else None for gradient, of, trains in gradients)
+        trains = ctx.needs_input_grad[3:]
+        dtaps = convolution.backward(
+            dconvolved, wide, weights.convolution, weights.convolution_bias, positions, dwide, any(trains[:2])
+        )
+        gradients = zip((*dtaps, *dper_head), parameters, trains, strict=True)
+        return dinputs, None, None, *(gradient.to(of.dtype) if wanted else None for gradient, of, wanted in gradients)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, softplus, threshold
 
+from anygauge.kernels import dispatch
+
 _CHUNK = 32
 # The portable path takes a span of tokens at a time, so that its temporaries stay in cache whatever the length.
 _SPAN = 256
@@ -30,6 +32,10 @@ Limits = tuple[float, float]
 
 def forward(signals: Signals, per_head: Tensor, positions: Tensor, limits: Limits, y: Tensor) -> Tensor:
     """Fills `y`, and returns what `backward` needs as `kept`. `per_head` is fp32 [step_bias, log_decay, skip]."""
+    if _use_triton(signals):
+        from anygauge.kernels.triton.state_space import forward
+
+        return forward(signals, per_head, positions, limits, y)
     states = [empty_state(signals)]
     for span in _spans(len(y)):
         y[span], state = _advance(_cut(signals, span), per_head, states[-1], positions[span] == 0, limits)
@@ -41,6 +47,10 @@ def backward(
     dy: Tensor, signals: Signals, per_head: Tensor, positions: Tensor, limits: Limits, kept: Tensor, dsignals: Signals
 ) -> Tensor:
     """Fills `dsignals`, and returns the gradient of `per_head`."""
+    if _use_triton(signals):
+        from anygauge.kernels.triton.state_space import backward
+
+        return backward(dy, signals, per_head, positions, limits, kept, dsignals)
     dper_head, dstate = torch.zeros_like(per_head), empty_state(signals)
     for index, span in reversed(list(enumerate(_spans(len(dy))))):
         leaves = [part.detach().requires_grad_() for part in (*_cut(signals, span), per_head, kept[index])]
@@ -70,12 +80,20 @@ def empty_state(signals: Signals) -> Tensor:
     return signals.x.new_zeros((groups, signals.x[0].numel() // groups, state), dtype=torch.float32)
 
 
+def _use_triton(signals: Signals) -> bool:
+    if not dispatch.use_triton(signals.x.device):
+        return False
+    from anygauge.kernels.triton.state_space import fits
+
+    return fits(signals)
+
+
 def _spans(tokens: int) -> list[slice]:
     return [slice(start, start + _SPAN) for start in range(0, tokens, _SPAN)]
 
 
 def _cut(signals: Signals, span: slice) -> Signals:
-    return Signals(*(part[span] for part in signals))
+    return Signals(*(part[span].float() for part in signals))
 
 
 def _steps_and_log_decays(raw_steps: Tensor, per_head: Tensor, limits: Limits) -> tuple[Tensor, Tensor]:
