@@ -1,9 +1,10 @@
-"""Calls each Triton kernel's launcher at a 7B model's shapes, compiling for sm_90 in place of the launch."""
+"""Calls each Triton kernel's launcher at a real model's shapes, compiling for sm_90 in place of the launch."""
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from anygauge.kernels import dispatch, gated_norm, scan
 from anygauge.kernels.triton import cross_entropy, rms_norm, rope, swiglu
 
 
@@ -19,8 +20,11 @@ class AbsentHopper:
 
 
 def compile_only(kernel, *arguments, grid, warmup, run=triton.JITFunction.run, **options):
-    assert run(kernel, *arguments, grid=grid, warmup=True, **options).asm["cubin"]
-    print(f"{kernel.fn.__module__}.{kernel.fn.__name__}")
+    compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
+    assert compiled.asm["cubin"] and compiled.metadata.shared <= 99 * 1024  # an RTX 4090 has no more
+    named = (kernel.fn.__globals__.get(name) for name in kernel.fn.__code__.co_names)
+    for function in (kernel, *(inlined for inlined in named if isinstance(inlined, triton.JITFunction))):
+        print(f"{function.fn.__module__}.{function.fn.__name__}")
 
 
 triton.runtime.driver.set_active(AbsentHopper())
@@ -35,3 +39,10 @@ for dtype in (torch.bfloat16, torch.float16):
     rope.turn(torch.zeros(5, 96, 128, dtype=dtype)[:, :32], torch.zeros(5, 64), torch.zeros(5, 64), -1)
     logits, targets = torch.zeros(5, 64000, dtype=dtype), torch.zeros(5, dtype=torch.int64)
     cross_entropy.write_gradient(logits, targets, cross_entropy.statistics(logits, targets)[0], 0.5)
+
+# Mamba-2 370M, in one type because these kernels take seconds to compile.
+dispatch.use_triton = lambda device: True
+gate, inputs = torch.zeros(5, 4384, dtype=torch.bfloat16, requires_grad=True).split([2048, 2336], dim=1)
+*weights, scale = (torch.zeros(size, requires_grad=True) for size in ((2304, 4), 2304, 32, 32, 32, 2048))
+y = scan.convolved_scan(inputs, scan.ScanWeights(*weights), torch.arange(5), scan.ScanShape(32, 64, 1, 128))
+sum(gated_norm.gated_norm(y, gate, scale, 1, 1e-5, over_ranks) for over_ranks in (None, torch.clone)).sum().backward()

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_TILE_ELEMENTS = 4096
-_TILES_PER_PARTIAL_SUM = 16
+_TILE_ELEMENTS = 2048  # twice as many take so many registers that a multiprocessor holds one backward program
+_TILES_PER_PARTIAL_SUM = 32
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -76,7 +76,7 @@ def backward_kernel(
     column = group * SIZE + within
     weight = tl.load(weight_at + column, mask=within < SIZE, other=0.0).to(tl.float32)
     dweight = tl.zeros((ROWS, BLOCK), tl.float32)
-    for tile in range(TILES):
+    for tile in tl.range(TILES, num_stages=3 if BLOCK <= 2048 else 1):  # fetches ahead where there is room
         row = (program * TILES + tile) * ROWS + tl.arange(0, ROWS)[:, None]
         inside, offset = (row < rows) & (within < SIZE), row * (GROUPS * SIZE) + column
         inverse_rms = tl.load(inverse_rms_at + row * GROUPS + group, mask=row < rows, other=0.0)
@@ -103,7 +103,7 @@ def backward_kernel(
 def _tiling(gate: Tensor, groups: int) -> dict[str, int]:
     size = gate.shape[1] // groups
     block = triton.next_power_of_2(size)
-    tile = {"BLOCK": block, "ROWS": max(1, _TILE_ELEMENTS // block), "num_warps": 8 if block <= _TILE_ELEMENTS else 16}
+    tile = {"BLOCK": block, "ROWS": max(1, _TILE_ELEMENTS // block), "num_warps": 8 if block <= 4096 else 16}
     return {"GATE_STRIDE": gate.stride(0), "GROUPS": groups, "SIZE": size, **tile}
 
 

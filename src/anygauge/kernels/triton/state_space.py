@@ -27,6 +27,9 @@ from anygauge.kernels.triton.scan_decays import (
 from anygauge.kernels.triton.scan_states import Factors
 
 _MOST_HEADS_PER_PROGRAM = 8
+_USUAL = {"CHUNK": 64, "num_warps": 4, "num_stages": 2}
+# For fp32 and for large states. Left to choose, ptxas can give such a kernel 32 registers and spill the rest.
+_CRAMPED = {"CHUNK": 32, "num_warps": 8, "num_stages": 1, "maxnreg": 255}
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -197,7 +200,7 @@ def fits(signals: Signals) -> bool:
 
 def _tiling(signals: Signals) -> dict[str, int]:
     (_, heads, head_size), (_, groups, state) = signals.x.shape, signals.b.shape
-    roomy = signals.x.element_size() == 2 and head_size <= 64 and state <= 128
+    usual = signals.x.element_size() == 2 and head_size <= 64 and state <= 128
     return {
         "STRIDE": heads * head_size + 2 * groups * state,
         "HEADS": heads,
@@ -206,10 +209,7 @@ def _tiling(signals: Signals) -> dict[str, int]:
         "STATE": state,
         "HEAD_BLOCK": _block(head_size),
         "STATE_BLOCK": _block(state),
-        "CHUNK": 64 if roomy else 32,
-        "num_warps": 4 if roomy else 8,
-        "num_stages": 2 if roomy else 1,
-    }
+    } | (_USUAL if usual else _CRAMPED)
 
 
 def forward(signals: Signals, per_head: Tensor, positions: Tensor, limits: Limits, y: Tensor) -> Tensor:
