@@ -12,7 +12,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-_TINY = Path(__file__).parents[1] / "examples/tiny-llama"
 # Weights and optimizer are nearly all of the first, and activations nearly all of the second.
 _MANY_WEIGHTS = [
     "model.overrides={hidden_size: 1024, intermediate_size: 2816, num_hidden_layers: 12}",
@@ -37,7 +36,7 @@ print(tokens, time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SE
 def peak_mebibytes(settings: list[str], ranks: int) -> float:
     """Of the fullest rank, as the run itself logs it."""
     with tempfile.TemporaryDirectory() as scratch:
-        common = [f"model.source={_TINY}", "model.init=random", "data.train=mock", "train.steps=1"]
+        common = ["model.source=tiny_llama", "model.init=random", "data.train=mock", "train.steps=1"]
         common += ["train.precision=fp32", "parallel.recompute=none", f"launch.procs={ranks}", f"output={scratch}"]
         subprocess.run(
             [sys.executable, "-m", "anygauge", "train", *common, *settings], check=True, stdout=subprocess.DEVNULL

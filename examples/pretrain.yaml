@@ -3,7 +3,7 @@
 #   anygauge chat runs/pretrain --prompt "The king" --temperature 0.7
 output: runs/pretrain
 model:
-  source: examples/tiny-llama
+  source: tiny_llama
   init: random
 data:
   seq_len: 256

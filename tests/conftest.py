@@ -14,6 +14,19 @@ import anygauge
 from anygauge.training.metrics import MetricsLog
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run every combination of layouts and models")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "thorough: too slow for every run; needs --thorough")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--thorough"):
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

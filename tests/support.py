@@ -18,8 +18,9 @@ from torch.utils._pytree import tree_leaves
 from anygauge.data import packing
 from anygauge.data.examples import as_segment
 from anygauge.data.indexed import write_indexed
-from anygauge.job.schema import LoraSection, ModelSection, OptimizerSection
+from anygauge.job.schema import LoraSection, ModelSection, OptimizerSection, TrainSection
 from anygauge.models.blueprint import Blueprint
+from anygauge.models.objective import Terms
 from anygauge.models.weights import StartingWeights
 from anygauge.parallel.placement import trained_parameters
 from anygauge.training.engine import Engine
@@ -51,6 +52,14 @@ SHAPE = {
     "pad_token_id": 2,
 }
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+MIXTURE = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
+LATENT = {"q_lora_rank": 24, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 12}
+GROUPS = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "first_k_dense_replace": 1}
+DEEPSEEK = MIXTURE | LATENT | GROUPS | {"num_key_value_heads": 4}
+INDEXER = {"index_n_heads": 24, "index_head_dim": 12, "index_topk": 6}  # with few heads, scores would tie at 0
+MAMBA = {"num_heads": 8, "head_dim": 8, "state_size": 12, "chunk_size": 16}
 FAMILIES = {
     "llama": ("llama", {}),
     "llama-tied": ("llama", {"tie_word_embeddings": True}),
@@ -65,6 +74,21 @@ FAMILIES = {
         {"head_dim": 16, "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}},
     ),
     "baichuan": ("llama", {"num_key_value_heads": 4, "pad_token_id": 0}),
+    "qwen3-moe": ("qwen3_moe", MIXTURE | {"num_experts": 8, "norm_topk_prob": True}),
+    "qwen3-moe-mixed": ("qwen3_moe", MIXTURE | {"num_experts": 6, "mlp_only_layers": [1], "moe_intermediate_size": 10}),
+    "deepseek-v3": ("deepseek_v3", DEEPSEEK | {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}}),
+    "deepseek-v3-direct": (
+        "deepseek_v3",
+        DEEPSEEK
+        | {"q_lora_rank": None, "rope_interleave": False, "v_head_dim": 24, "norm_topk_prob": False}
+        | {"n_group": 1, "topk_group": 1, "n_shared_experts": 2, "rms_norm_eps": 1e-2},
+    ),
+    "deepseek-v32": (
+        "deepseek_v32",
+        DEEPSEEK | INDEXER | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    ),
+    "mamba2": ("mamba2", MAMBA | {"n_groups": 1, "tie_word_embeddings": True}),
+    "mamba2-groups": ("mamba2", MAMBA | {"n_groups": 2, "use_bias": True, "time_step_limit": [0.4, 0.9]}),
 }
 
 
@@ -141,11 +165,13 @@ def reference_model(family):
 
     model_type, changes = FAMILIES[family]
     config = AutoConfig.for_model(model_type, **json.loads(json.dumps(SHAPE | changes)))
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
+    model = AutoModelForCausalLM.from_config(config, **PLAIN)
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(1.0 if "norm" in name else 0.0, 0.15, generator=generator)
+        for bias in (buffer for name, buffer in model.named_buffers() if "correction_bias" in name):
+            bias.normal_(0.0, 0.1, generator=generator)
     return model
 
 
@@ -177,14 +203,15 @@ def load_reference(folder, adapter=None, trainable=False):
     from transformers import AutoModelForCausalLM
 
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, attn_implementation="eager", dtype=torch.float32, output_loading_info=True
+        folder, **PLAIN, output_loading_info=True
     )
     assert not any(report.values()), report
     return model if adapter is None else PeftModel.from_pretrained(model, adapter, is_trainable=trainable)
 
 
-def load_ours(folder, lora=None, device="cpu", dtype=torch.float32, seed=0, **section):
+def load_ours(folder, lora=None, device="cpu", dtype=torch.float32, seed=0, train=None, **section):
     blueprint = Blueprint.find(ModelSection(source=folder, **section), None if lora is None else LoraSection(**lora))
+    blueprint = blueprint if train is None else blueprint.trained_as(TrainSection(**train))
     model = blueprint.build()
     weights = StartingWeights(blueprint, model, seed)
     model.allocate(torch.device(device), dtype)
@@ -213,14 +240,15 @@ def pack(examples):
 
 
 def accumulate_gradients(model, packs, loss_scale=1.0):
-    trained = sum(len(each.targets) for each in packs)
-    return Engine({0: model}).accumulate_gradients(packs, loss_scale / trained) / trained
+    trained, tokens = sum(len(each.targets) for each in packs), sum(each.real_tokens for each in packs)
+    terms = [Terms(model.objective, loss_scale / trained, loss_scale / tokens) for _ in packs]
+    return Engine({0: model}).accumulate_gradients(packs, terms) / trained
 
 
 def stepper(model, packs):
     """A function that takes update number `update`."""
     engine, optimizer = Engine({0: model}), AdamW(model, OptimizerSection())
-    batch = Batch(packs, sum(len(each.targets) for each in packs))
+    batch = Batch(packs, sum(len(each.targets) for each in packs), sum(each.real_tokens for each in packs))
     return lambda update=1: train_step(engine, optimizer, batch, 1e-3, update, 1.0)
 
 
@@ -264,7 +292,9 @@ def trained_by_logical_name(model):
 
 
 def reference_gradients(model):
-    return {name: parameter.grad for name, parameter in trained_by_logical_name(model).items()}
+    """transformers gives the indexer none, and holds a layer's experts in three dimensions."""
+    gradients = {name: each.grad for name, each in trained_by_logical_name(model).items() if ".indexer." not in name}
+    return {name: each.flatten(0, -2) if ".experts." in name else each for name, each in gradients.items()}
 
 
 def assert_near(ours, theirs, tolerance=1e-4, what=""):

@@ -21,8 +21,8 @@ from support import (
 
 from anygauge import InputError
 from anygauge.job.schema import ModelSection
-from anygauge.models.attention import KvCache
 from anygauge.models.blueprint import Blueprint
+from anygauge.models.cache import Cache
 from anygauge.models.random_weights import fill_random
 from anygauge.parallel.placement import Init, Piece
 
@@ -64,12 +64,13 @@ def test_half_precision_gradients_are_near_those_of_fp32(model_folder, device, d
     assert_near(gradients[1], gradients[0], tolerance)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "deepseek-v32", "mamba2"])
 def test_changing_one_packed_row_leaves_the_others_alone(model_folder, family):
     model = load_ours(model_folder(family))
     changed = [EXAMPLES[0], *random_examples([41], seed=9), *EXAMPLES[2:]]
     before, after = our_logits(model, EXAMPLES), our_logits(model, changed)
-    assert torch.equal(before[:9], after[:9]) and torch.equal(before[50:], after[50:])
+    rounding = 1e-5 if model.shape.experts else 0  # an expert's product rounds by its number of rows
+    torch.testing.assert_close((before[:9], before[50:]), (after[:9], after[50:]), rtol=0, atol=rounding)
     assert not torch.allclose(before[9:50], after[9:50])
 
 
@@ -86,9 +87,11 @@ def test_recomputation_changes_no_gradient(model_folder, lora, recompute):
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("family", ["llama3", "mistral", "qwen2", "qwen3-yarn"])
-def test_the_kv_cache_gives_the_logits_of_a_whole_pass(model_folder, family):
-    model, cache, ids = load_ours(model_folder(family)), KvCache(), support.as_tensor(EXAMPLES[1][0])
+@pytest.mark.parametrize(
+    "family", ["llama3", "mistral", "qwen2", "qwen3-yarn", "deepseek-v3", "deepseek-v32", "mamba2-groups"]
+)
+def test_the_cache_gives_the_logits_of_a_whole_pass(model_folder, family):
+    model, cache, ids = load_ours(model_folder(family)), Cache(), support.as_tensor(EXAMPLES[1][0])
     whole = our_logits(model, EXAMPLES[1:2])
     with torch.no_grad():
         for part in ids.split([3, 1, 1, 12, 1, 23]):
@@ -114,13 +117,13 @@ def test_the_older_spelling_of_rope_settings_gives_the_same_model(model_folder, 
 def test_overrides_reach_the_model(model_folder):
     overrides = {"num_hidden_layers": 1, "rope_theta": 5e5, "max_window_layers": 0}
     shape = load_ours(model_folder("qwen2"), overrides=overrides).shape
-    assert (shape.windows, shape.rotary.theta) == ((6,), 5e5)
+    assert ([layer.mixer.window for layer in shape.layers], shape.rotary.theta) == ([6], 5e5)
 
 
 @pytest.mark.parametrize(
     ("family", "changes", "overrides", "message"),
     [
-        ("llama", {"model_type": "gpt2"}, {}, "'gpt2'.*llama, mistral, qwen2, qwen3, baichuan"),
+        ("llama", {"model_type": "lama"}, {}, "'lama'.*llama, mistral, qwen2.*nor a causal"),
         ("llama", {"quantization_config": {"bits": 4}}, {}, "quantised"),
         ("llama", {"hidden_act": "gelu"}, {}, "hidden_act is 'gelu'"),
         ("llama", {"attention_dropout": 0.1}, {}, "model.overrides.attention_dropout"),
@@ -205,6 +208,9 @@ def test_random_weights_are_the_same_on_a_gpu(model_folder):
         ("llama-3-8b", 8_030_261_248),
         ("qwen2.5-0.5b", 494_032_768),
         ("qwen3-0.6b", 596_049_920),
+        ("deepseek-v3", 671_026_404_352),
+        ("deepseek-v3.2", 671_877_929_216),
+        ("mamba2-370m", 368_346_624),
     ],
 )
 def test_published_configs_give_the_published_parameter_counts(name, count):

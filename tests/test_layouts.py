@@ -16,6 +16,8 @@ STEPS = 3
 KINDS = ("replicate", "shard", "tensor", "ulysses", "ring", "pipeline")
 DEEP = ["model.init=random", "model.overrides.num_hidden_layers=5", "model.overrides.initializer_range=0.15"]
 LORA = ["lora.rank=3", "lora.extra_modules=q_norm,model.norm"]
+BALANCED = ["train.balance_bias_rate=0.02", "train.balance_loss_weight=0.1"]
+MEASURES = ("balance_loss", "indexer_loss", "mtp_loss", "expert_load_max", "expert_load_min")
 # The last step of each has one row, which leaves other data ranks, and most context ranks, nothing to train.
 JOBS = {
     "tied, q/k norm": ("qwen3", DEEP),
@@ -24,6 +26,14 @@ JOBS = {
     "LoRA on W_pack": ("baichuan", ["lora.rank=3", "lora.extra_modules=embed_tokens"]),
     "sliding window": ("mistral", []),
     "documents": ("llama-tied", ["data.seq_len=45", "data.attend_across_documents=false"]),
+    "Qwen3-MoE": ("qwen3-moe", ["train.balance_loss_weight=0.1"]),
+    "DeepSeek-V3": ("deepseek-v3", BALANCED),
+    "DeepSeek-V3.2": ("deepseek-v32", [*BALANCED, "train.mtp_weight=0.3"]),
+    "V3.2, warm-up": ("deepseek-v32", ["train.indexer=warmup"]),
+    "V3.2, LoRA": ("deepseek-v32", ["lora.rank=3", "lora.extra_modules=gate", "train.balance_loss_weight=0.1"]),
+    "Mamba-2": ("mamba2", []),
+    "Mamba-2, groups": ("mamba2-groups", []),
+    "Mamba-2, LoRA": ("mamba2", ["lora.rank=3", "lora.targets=in_proj,out_proj"]),
 }
 
 
@@ -61,7 +71,7 @@ def check(train):
             for zero in [key for key in theirs if not theirs[key].any()]:  # LoRA's A, while B is still zero
                 assert not ours.pop(zero).any() and theirs.pop(zero) is not None
             assert_near(ours, theirs)
-        for key in ("loss", "grad_norm", "eval_loss", "tokens"):
+        for key in ("loss", "grad_norm", "eval_loss", "tokens", *MEASURES):
             assert dict(series(output, key)) == pytest.approx(dict(series(expected_output, key)), rel=1e-4), key
         assert_near(support.saved_tensors(f"{output}/model"), support.saved_tensors(f"{expected_output}/model"))
         return json.loads((support.Path(output) / "ranks.json").read_text()), output
@@ -123,6 +133,19 @@ def test_shard_x_tensor_x_pipeline_on_8_ranks(check, name, schedule):
 )
 def test_particular_layouts(check, name, layout):
     check(name, **layout)
+
+
+NEWER = [name for name, (family, _) in JOBS.items() if family.startswith(("deepseek", "qwen3-moe", "mamba2"))]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", NEWER)
+@pytest.mark.parametrize("kinds", [*itertools.combinations(KINDS, 1), *itertools.combinations(KINDS, 2)], ids="-".join)
+def test_each_kind_and_pair_on_the_other_architectures(check, kinds, name):
+    layout = dict.fromkeys(kinds, 2) | ({"sequence": True, "sharding": "full"} if name in NEWER[::2] else {})
+    check(name, **layout)
+    if "Mamba" not in name and set(kinds) - {"replicate", "pipeline"}:
+        check(name, **layout, expert=2)
 
 
 def test_ranks_json_shows_what_each_rank_stores_and_processes(check):

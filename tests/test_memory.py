@@ -15,13 +15,14 @@ import anygauge
 from anygauge import InputError, RunError
 from anygauge.devices.device import Compute
 from anygauge.job.schema import LoraSection, ModelSection, ParallelSection
-from anygauge.kernels import head_loss
+from anygauge.kernels import attention, head_loss
 from anygauge.models.blueprint import Blueprint
 from anygauge.parallel.placement import placed_parameters
 from anygauge.training import loop, memory
 from anygauge.training.engine import Engine
 from anygauge.training.evaluation import score
 from anygauge.training.inputs import gather_inputs
+from anygauge.training.rank_memory import RankMemory
 from anygauge.training.reporter import Reporter
 
 CPU = Compute(torch.device("cpu"), "fp32")
@@ -39,7 +40,7 @@ def test_the_prediction_covers_the_real_peak_and_each_recomputation_lowers_it(mo
             model = load_ours(model_folder(family), lora, init="random", overrides=WIDER)
             model.recompute = recompute
             support.stepper(model, packs)()
-        assert 1 <= memory.RankMemory([model], CPU, ParallelSection()).peak(recompute, False, 512) / counted.peak <= 1.2
+        assert 1 <= RankMemory([model], CPU, ParallelSection()).peak(recompute, False, 512) / counted.peak <= 1.2
         peaks.append(counted.peak)
     assert peaks[0] > 1.1 * peaks[1] > 1.3 * peaks[2]
 
@@ -91,7 +92,7 @@ def test_evaluation_takes_the_same_memory_for_10_and_1000_rows(make_job, model_f
 
 @pytest.fixture
 def choose_for_7b(model_folder, monkeypatch):
-    monkeypatch.setattr(memory, "has_flash", lambda *_: True)
+    monkeypatch.setattr(attention, "has_flash", lambda *_: True)
     shape = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
 
     def choose(free, lora=True, longest=2048, **asked):
@@ -99,7 +100,7 @@ def choose_for_7b(model_folder, monkeypatch):
         model = Blueprint.find(section, LoraSection() if lora else None).build()
         gpu = Compute(torch.device("cuda", 0), "bf16")
         asked = ParallelSection(**asked)
-        return memory.choose_micro_batching([memory.RankMemory([model], gpu, asked)], asked, longest, 10**6, free * GIB)
+        return memory.choose_micro_batching([RankMemory([model], gpu, asked)], asked, longest, 10**6, free * GIB)
 
     return choose
 

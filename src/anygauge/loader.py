@@ -1,14 +1,18 @@
 """Turns what a user names as a job into a Job."""
 
 import os
+from pathlib import Path
 
 from anygauge.job.load import Overrides, build_job, read_values
 from anygauge.job.schema import Job
+from anygauge.recipes.catalogue import looks_like_a_recipe, recipe_job
 
 
 def load_job(path: str | os.PathLike[str] | None = None, overrides: Overrides = ()) -> Job:
-    """Read a YAML or JSON job file, if one is given, and apply overrides to it.
+    """Read a YAML or JSON job file or take a recipe by name, if one is given, and apply overrides to it.
 
     Overrides are `"key=value"` strings as on the command line, or a mapping such as `{"lora.rank": 8}`.
     """
+    if isinstance(path, str) and looks_like_a_recipe(path) and not Path(path).is_file():
+        return build_job(recipe_job(path).model_dump(exclude_unset=True), overrides)
     return build_job({} if path is None else read_values(path), overrides)

@@ -1,6 +1,5 @@
-"""Writes logical tensors as a folder that transformers or PEFT opens."""
+"""Writes tensors as a folder that transformers or PEFT opens."""
 
-import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,31 +10,37 @@ from torch import Tensor
 from anygauge.checkpoint.shards import write_shards, write_tensors
 from anygauge.job.documents import write_json
 from anygauge.models.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX
-from anygauge.models.blueprint import Blueprint
-from anygauge.models.decoder import Decoder
-from anygauge.parallel.placement import placed_parameters
+from anygauge.models.weights import StartingWeights
 
 NamedTensors = Iterable[tuple[str, Tensor]]
 
 
 def write_model(
-    folder: Path, blueprint: Blueprint, model: Decoder, tensors: NamedTensors, dtype: torch.dtype, eos_id: int | None
+    folder: Path, start: StartingWeights, tensors: NamedTensors, dtype: torch.dtype, eos_id: int | None
 ) -> None:
+    """`start` is where the model came from, and the tensors have the types that they are to be stored in."""
+    blueprint, shape = start.blueprint, start.model.shape
+    changed: dict[str, Any] = {}
+    if eos_id is not None and not isinstance(blueprint.config.get("eos_token_id"), list):
+        changed["eos_token_id"] = eos_id
+    if start.host_model is not None:
+        return start.host_model.save(folder, dict(tensors), changed)
+    sizes = []
+
     def exported() -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
-            yield from blueprint.family.exported_tensors(name, tensor.to(dtype))
+            for each in blueprint.family.exported_tensors(name, tensor, shape):
+                sizes.append(each[1].nbytes)
+                yield each
 
     homes = write_shards(folder, "model", exported())
     if len(set(homes.values())) > 1:
-        pieces = (piece for _, placement in placed_parameters(model) for piece in placement.pieces)
-        size = sum(math.prod(piece.shape) for piece in pieces if ".lora_" not in piece.name) * dtype.itemsize
-        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": homes})
+        write_json(
+            folder / "model.safetensors.index.json", {"metadata": {"total_size": sum(sizes)}, "weight_map": homes}
+        )
     type_name = str(dtype).removeprefix("torch.")  # transformers 4 and 5 read it from different keys
-    changed = {"dtype": type_name, "torch_dtype": type_name, "tie_word_embeddings": model.shape.tied}
-    config = blueprint.family.exported_config(blueprint.config) | changed
-    if eos_id is not None and not isinstance(config.get("eos_token_id"), list):
-        config["eos_token_id"] = eos_id
-    write_json(folder / "config.json", config)
+    changed |= {"dtype": type_name, "torch_dtype": type_name, "tie_word_embeddings": shape.tied}
+    write_json(folder / "config.json", blueprint.family.exported_config(blueprint.config, shape) | changed)
 
 
 def write_adapter(folder: Path, config: dict[str, Any], tensors: NamedTensors) -> None:

@@ -3,7 +3,7 @@
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -82,9 +82,8 @@ class Checkpoint:
             for piece, out in pieces:
                 self._fill(out, role, piece)
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        for name, shape in self.shapes.items():
-            yield name, self._fill(torch.empty(shape, dtype=torch.float32), WEIGHTS, Piece.whole(name, *shape))
+    def weight(self, piece: Piece) -> Tensor:
+        return self._fill(torch.empty(piece.shape, dtype=torch.float32), WEIGHTS, piece)
 
     def _fill(self, out: Tensor, role: str, wanted: Piece) -> Tensor:
         """The stored pieces need not be cut as the wanted one is."""

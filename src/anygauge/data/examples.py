@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygauge.data.order import Indices
-
-UNTRAINED = -1
+from anygauge.models.pack import UNTRAINED
 
 Tokens = tuple[NDArray[np.integer], NDArray[np.bool_]]  # ids, and whether predicting each is in the loss
 

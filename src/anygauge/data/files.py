@@ -15,6 +15,10 @@ MAX_ROW_CHARACTERS = 16 * 2**20
 # Numbers stay as they were typed: an answer of 1.50 must not train as 1.5.
 _DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=str, parse_int=str)
 _SPACE = re.compile(r"[\s\ufeff]*")  # joining files leaves byte-order marks between rows
+# The training set is one line of 30 MB, so its articles are read as if each were a row.
+_NESTED_SQUAD = re.compile(
+    r'(?is)\s*\{\s*("version"\s*:[^,]*,\s*)?"data"\s*:\s*(?P<articles>\[)\s*\{\s*("title"\s*:.*?)?"paragraphs"\s*:'
+)
 
 Row = tuple[int | None, Any]  # a table has no lines
 
@@ -34,8 +38,12 @@ def read_rows(path: Path) -> Iterator[Row]:
         yield from _parquet_rows(path)
         return
     with _opened(path) as file:
-        opening = file.read(4096).lstrip().partition("\n")[0].rstrip()
+        start = file.read(2**16)
         file.seek(0)
+        if nested := _NESTED_SQUAD.match(start):
+            yield from _Text(path, file.read(), 1).questions(nested.start("articles"))
+            return
+        opening = start[:4096].lstrip().partition("\n")[0].rstrip()
         # Past the first 4,096 characters of a line, it is a long row and not a row spread over lines.
         unclosed = path.suffix.lower() == ".json" and not opening.endswith("}") and len(opening) < 4000
         spread = opening.startswith("[") or opening == "{" or unclosed
@@ -85,17 +93,37 @@ class _Text:
 
     def rows(self) -> Iterator[Row]:
         while character := self._next_character():
-            if character != "[":
+            if character == "[":
+                yield from self._list()
+            else:
                 yield self._value()
                 self._skip(",")
-                continue
-            self._skip("[")
-            while not self._skip("]"):
-                if not self._next_character():
-                    raise self._invalid("the file ends inside the list of rows")
-                yield self._value()
-                if not self._skip(",") and self._next_character() not in ("]", ""):
-                    raise self._invalid("a comma is missing before this row")
+
+    def questions(self, articles: int) -> Iterator[Row]:
+        """SQuAD's, each with its paragraph, at the line of its article."""
+        self._move(articles)
+        for line, article in self._list():
+            try:
+                rows = [
+                    {"context": each["context"], **asked} for each in article["paragraphs"] for asked in each["qas"]
+                ]
+            except (KeyError, TypeError):
+                raise InputError(
+                    f"{self.path}, line {line}: a SQuAD article needs a list of paragraphs, each with a context and a "
+                    "list of qas. Correct it."
+                ) from None
+            yield from ((line, row) for row in rows)
+        if not re.fullmatch(r'(?i)\s*(,\s*"version"\s*:[^,{}]*)?\}\s*', self.text[self.place :]):
+            raise self._invalid("only the version and a closing brace may follow SQuAD's list of articles")
+
+    def _list(self) -> Iterator[Row]:
+        self._skip("[")
+        while not self._skip("]"):
+            if not self._next_character():
+                raise self._invalid("the file ends inside the list of rows")
+            yield self._value()
+            if not self._skip(",") and self._next_character() not in ("]", ""):
+                raise self._invalid("a comma is missing before this row")
 
     def _value(self) -> Row:
         line = self.line

@@ -37,7 +37,7 @@ _UNSUPPORTED = ("tools", "functions", "tool_calls", "function_call", "reasoning_
 _UNSUPPORTED_IN_A_MESSAGE = ("thinking", "reasoning")
 _FORMATS_HELP = (
     "A row needs instruction and output (Alpaca), conversations (ShareGPT), messages (OpenAI), "
-    "prompt and completion, or text. Rename its columns to match"
+    "prompt and completion, context, question and answers (SQuAD), or text. Rename its columns to match"
 )
 
 
@@ -68,7 +68,8 @@ def _recognise(fields: Fields) -> Format:
                 break
             return known
     for known in FORMATS:
-        if any(name in fields for name in known.needs):
+        # Many other sets have a question, or a context.
+        if "answers" in fields if known.name == "SQuAD" else any(name in fields for name in known.needs):
             name = next(name for name in known.needs if fields.get(name) is None)
             remedy = "Fill it in or remove the row" if name in fields else _FORMATS_HELP
             raise RowError(f"the field {name!r} is {'null' if name in fields else 'missing'}. {remedy}")
@@ -170,10 +171,24 @@ def _prompt_completion(fields: Fields) -> Conversation:
     return _in_order(context + side("completion", "assistant"), fields, "prompt")
 
 
+def _squad(fields: Fields) -> Conversation:
+    """With NeMo's prompt, and the first answer. The hub has a list of texts where the nested file has objects."""
+    answers = fields["answers"]
+    if isinstance(answers, list):
+        answers = {"text": [_fields(answer, "an answer").get("text") for answer in answers]}
+    texts = _fields(answers, "the field 'answers'").get("text")
+    if texts == []:
+        raise RowError("the question has no answer, as some of SQuAD 2.0's have none. Remove those")
+    context, question = _text(fields["context"], "context"), _text(fields["question"], "question")
+    answer = _text(texts[0] if isinstance(texts, list) else texts, "answers.text")
+    return [Message("user", f"Context: {context} Question: {question} Answer:"), Message("assistant", answer)]
+
+
 FORMATS = (
     Format("messages", ("messages",), ("system",), _chat("messages")),
     Format("ShareGPT", ("conversations",), ("system",), _chat("conversations")),
     Format("Alpaca", ("instruction", "output"), ("input", "system", "history"), _alpaca),
     Format("prompt/completion", ("prompt", "completion"), ("system",), _prompt_completion),
+    Format("SQuAD", ("context", "question", "answers"), ("id", "title", "is_impossible"), _squad),
     Format("text", ("text",), (), lambda fields: _text(fields["text"], "text")),
 )

@@ -1,4 +1,4 @@
-"""The templates `default`, `alpaca` and `chatml`, with LLaMA-Factory's ids, labels and cuts.
+"""The templates `default`, `alpaca` and `chatml`, with LLaMA-Factory's ids, labels and cuts; and `plain`.
 
 That means each part of a turn is tokenized on its own, no BOS is added, and the newlines after an answer train.
 """
@@ -7,7 +7,7 @@ import datetime
 import itertools
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anygauge.data.formats import Conversation
 from anygauge.data.model_template import ModelTemplate
@@ -26,6 +26,11 @@ class Style:
     assistant: tuple[str, ...]
     default_system: str = ""
     markers: tuple[str, ...] = ()  # tokens that the tokenizer must have; the last one ends an answer
+
+    def fitted(self, tokenizer: Tokenizer) -> "Style":
+        """SentencePiece puts a space before each part by itself."""
+        spaced = _gap(tokenizer, ":")
+        return replace(self, assistant=tuple(part.removeprefix(spaced) for part in self.assistant))
 
     def jinja(self, tokenizer: Tokenizer) -> str:
         """Servers tokenize the text whole, so it spells out the spaces that SentencePiece puts before each part."""
@@ -76,6 +81,7 @@ STYLES = {
         assistant=("{content}<|im_end|>\n",),
         markers=("<|im_start|>", "<|im_end|>"),
     ),
+    "plain": Style(system=("{content}\n",), user=(_CONTENT,), assistant=(" {content}", _EOS)),
 }
 
 
@@ -85,7 +91,7 @@ def choose_template(name: str, tokenizer: Tokenizer, date: datetime.date | None 
     if tokenizer.chat_template is None:
         return NamedTemplate(tokenizer, "alpaca")
     for known, style in STYLES.items():  # a model saved with one of these goes on being tokenized part by part
-        if tokenizer.chat_template == style.jinja(tokenizer):
+        if tokenizer.chat_template == style.fitted(tokenizer).jinja(tokenizer):
             return NamedTemplate(tokenizer, known)
     return ModelTemplate(tokenizer, tokenizer.chat_template, date or datetime.date.today())
 
@@ -93,7 +99,7 @@ def choose_template(name: str, tokenizer: Tokenizer, date: datetime.date | None 
 class NamedTemplate(Template):
     def __init__(self, tokenizer: Tokenizer, name: str) -> None:
         super().__init__(tokenizer)
-        self.name, self._style = name, STYLES[name]
+        self.name, self._style = name, STYLES[name].fitted(tokenizer)
         self.jinja = self._style.jinja(tokenizer)
         for marker in self._style.markers:
             if marker not in tokenizer.markers:

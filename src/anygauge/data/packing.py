@@ -5,11 +5,10 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import torch
 
-from anygauge.data.examples import UNTRAINED, Examples, Segment
+from anygauge.data.examples import Examples, Segment
 from anygauge.data.order import Indices
-from anygauge.models.pack import Pack
+from anygauge.models.pack import UNTRAINED, Pack, WholePack
 from anygauge.parallel.mesh import ALONE, Mesh
 
 _BUCKET_TOKENS = 64  # a pipeline is set up again whenever its size changes, so sizes are rounded up to this
@@ -36,15 +35,26 @@ def deal(lengths: Sequence[int], budget: int, multiple: int = 1) -> list[list[in
         count = len(groups) + 1 + len(groups) // 20
 
 
+def deal_rows(lengths: Sequence[int], budget: int, multiple: int = 1) -> list[list[int]]:
+    """Like `deal`, where every example of a group is padded to the longest."""
+    groups: list[list[int]] = []
+    most = math.ceil(len(lengths) / multiple)  # or some ranks would get nothing
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if not groups or len(groups[-1]) >= min(most, budget // lengths[groups[-1][0]]):
+            groups.append([])
+        groups[-1].append(index)
+    return groups + [[] for _ in range(-len(groups) % multiple)]
+
+
 def micro_batches(
-    dataset: Examples, indices: Indices, budget: int, mesh: Mesh = ALONE, pipelined: bool = False
+    dataset: Examples, indices: Indices, budget: int, mesh: Mesh = ALONE, pipelined: bool = False, padded: bool = False
 ) -> Iterator[Pack]:
     """This rank's. Every rank gets as many, empty ones if need be, or its collectives would have no partner.
 
-    A pipeline's schedule needs a multiple of its ranks, all of one size.
+    A pipeline's schedule needs a multiple of its ranks, all of one size. `padded` is for a model that takes a row each.
     """
     layout, lengths = mesh.layout, dataset.lengths(indices).tolist()
-    groups = deal(lengths, budget, layout.data_ranks * (layout.pipeline if pipelined else 1))
+    groups = (deal_rows if padded else deal)(lengths, budget, layout.data_ranks * (layout.pipeline if pipelined else 1))
     # Their tokens are about even, so attention decides the cost. The ranks wait for each other in every round.
     groups.sort(key=lambda group: -sum(lengths[place] ** 2 for place in group))
     rounds = [groups[start : start + mesh.data.size] for start in range(0, len(groups), mesh.data.size)]
@@ -69,20 +79,10 @@ def pack(segments: Sequence[Segment], mesh: Mesh = ALONE, at_least: int = 1) -> 
         span = slice(start, start + len(segment.inputs))
         tokens[span], targets[span], real[span] = segment.inputs, segment.targets, True
     positions = np.arange(starts[-1]) - np.repeat(starts[:-1], lengths)
-
     chunk = positions * layout.example_multiple // np.repeat(lengths, lengths)
-    in_ring = np.flatnonzero(np.minimum(chunk, layout.example_multiple - 1 - chunk) == mesh.ring.rank)
-    mine = np.split(in_ring, mesh.ulysses.size)[mesh.ulysses.rank]
-    trained = np.flatnonzero(targets[mine] != UNTRAINED)
-    return Pack(
-        tokens=torch.from_numpy(tokens[mine]),
-        positions=torch.from_numpy(positions[mine]),
-        offsets=torch.from_numpy((starts // layout.ring).astype(np.int32)),
-        lengths=tuple(length // layout.ring for length in lengths),
-        trained=torch.from_numpy(trained),
-        targets=torch.from_numpy(targets[mine][trained]),
-        real_tokens=int(real[mine].sum()),
-    )
+    ring_rank = np.minimum(chunk, layout.example_multiple - 1 - chunk)
+    places = np.argsort(ring_rank, kind="stable").reshape(layout.context_ranks, -1)
+    return WholePack(tokens, targets, real, positions, tuple(lengths), places).share(mesh)
 
 
 def _round_up(value: int, multiple: int) -> int:

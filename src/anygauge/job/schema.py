@@ -162,7 +162,7 @@ class TrainSection(Section):
     balance_bias_rate: NonNegativeFloat | None = None
     """What a step moves each expert's bias by, towards an even load. Default: 0.001 for new weights, else 0."""
     balance_loss_weight: NonNegativeFloat | None = None
-    """The weight of a per-example balancing loss. Default: 0.001 for new weights that get no bias update, else 0."""
+    """The weight of a per-example balancing loss. Default: 0.001 for new weights with no such bias, else 0."""
     indexer: Literal["sparse", "warmup", "frozen"] = "sparse"
     """How sparse attention's indexer learns: beside the model, alone under dense attention, or not at all."""
     mtp_weight: NonNegativeFloat = 0.0

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 _QUERY_BLOCK = 512
 # cuDNN plans each new shape, which pays only for the long, round and repeating lengths of pre-training windows.
@@ -20,13 +20,22 @@ def packed_attention(
     """`offsets` (int32, on the device) and `lengths` (on the host) both mark the examples, so neither side waits."""
     if window is not None and max(lengths) <= window:
         window = None
-    if has_flash(q.device, q.dtype, q.shape[-1]):
-        if window is None and len(set(lengths)) == 1 and lengths[0] % _BATCHED_MULTIPLE == 0:
-            return _batched(q, k, v, len(lengths))
-        return _flash(q, k, v, offsets, max(lengths), window)
+    flash = has_flash(q.device, q.dtype, max(q.shape[-1], v.shape[-1]))
+    batched = flash and window is None and len(set(lengths)) == 1 and lengths[0] % _BATCHED_MULTIPLE == 0
+    if q.shape[-1] != v.shape[-1] and not (batched and _cudnn_takes(q, k, v, len(lengths))):
+        return packed_attention(*with_one_head_size(q, k, v), offsets, lengths, window)[..., : v.shape[-1]]
+    if flash:
+        return _batched(q, k, v, len(lengths)) if batched else _flash(q, k, v, offsets, max(lengths), window)
     examples = zip(q.split(list(lengths)), k.split(list(lengths)), v.split(list(lengths)), strict=True)
     outputs = [causal_attention(*example, window) for example in examples]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def with_one_head_size(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Adds zeros. With values of another size, as latent attention has, SDPA would hold every score."""
+    if (extra := q.shape[-1] - v.shape[-1]) >= 0:
+        return q, k, pad(v, (0, extra)) if extra else v
+    return pad(q * (v.shape[-1] / q.shape[-1]) ** 0.5, (0, -extra)), pad(k, (0, -extra)), v
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
@@ -61,9 +70,19 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     return output.transpose(1, 2).squeeze(0)
 
 
+def _as_batch(x: Tensor, examples: int) -> Tensor:
+    return x.unflatten(0, (examples, -1)).transpose(1, 2)
+
+
+def _cudnn_takes(q: Tensor, k: Tensor, v: Tensor, examples: int) -> bool:
+    q, k, v = (_as_batch(x, examples) for x in (q, k, v))
+    call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, True, False)
+    return q.is_cuda and torch.backends.cuda.can_use_cudnn_attention(call)
+
+
 def _batched(q: Tensor, k: Tensor, v: Tensor, examples: int) -> Tensor:
     """PyTorch's variable-length kernel is FlashAttention 2, which leaves Hopper's own instructions unused."""
-    q, k, v = (x.unflatten(0, (examples, -1)).transpose(1, 2) for x in (q, k, v))
+    q, k, v = (_as_batch(x, examples) for x in (q, k, v))
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
         output = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
     return output.transpose(1, 2).flatten(0, 1)

@@ -62,12 +62,12 @@ def lora_linear(
     return _LoraLinear.apply(x, weight, bias, a.to(x.dtype), b.to(x.dtype), layout, dropout, rebuild)
 
 
-def _keep(ctx: Any, x: Tensor, rebuild: Rebuild | None) -> Tensor:
+def keep_input(ctx: Any, x: Tensor, rebuild: Rebuild | None) -> Tensor:
     ctx.rebuild = rebuild and rebuild.function
     return x if rebuild is None else rebuild.source
 
 
-def _input(ctx: Any, kept: Tensor) -> Tensor:
+def kept_input(ctx: Any, kept: Tensor) -> Tensor:
     return kept if ctx.rebuild is None else ctx.rebuild(kept)
 
 
@@ -88,7 +88,7 @@ class _Linear(torch.autograd.Function):
         later: tuple[Postponed, Tensor] | None,
     ) -> Tensor:
         ctx.later = later
-        ctx.save_for_backward(_keep(ctx, x, rebuild) if ctx.needs_input_grad[1] else None, weight)
+        ctx.save_for_backward(keep_input(ctx, x, rebuild) if ctx.needs_input_grad[1] else None, weight)
         y = product(x, weight.to(x.dtype))
         return y if bias is None else y.add_(bias)
 
@@ -98,10 +98,10 @@ class _Linear(torch.autograd.Function):
         dx = product(dy, weight.to(dy.dtype).T) if ctx.needs_input_grad[0] else None
         dweight = None
         if ctx.needs_input_grad[1] and ctx.later is None:
-            dweight = dy.T @ _input(ctx, x)
+            dweight = dy.T @ kept_input(ctx, x)
         elif ctx.needs_input_grad[1]:
             postponed, parameter = ctx.later
-            postponed.append(partial(_add_gradient, parameter, dy, _input(ctx, x)))
+            postponed.append(partial(_add_gradient, parameter, dy, kept_input(ctx, x)))
         dbias = dy.sum(0) if ctx.needs_input_grad[2] else None
         return dx, dweight, dbias, None, None
 
@@ -129,7 +129,7 @@ class _LoraLinear(torch.autograd.Function):
             y[:, columns].addmm_(low[:, ranks], b[rows].T, beta=0, alpha=layout.scale)
         y = add_product(y, x, weight)
         ctx.layout, ctx.dropout = layout, dropout
-        ctx.save_for_backward(_keep(ctx, x, rebuild), weight, a, b, low, mask)
+        ctx.save_for_backward(keep_input(ctx, x, rebuild), weight, a, b, low, mask)
         return y if bias is None else y.add_(bias)
 
     @staticmethod
@@ -140,7 +140,7 @@ class _LoraLinear(torch.autograd.Function):
             part = dy[:, columns]
             dlow[:, ranks].addmm_(part, b[rows], beta=0, alpha=ctx.layout.scale)
             db[rows].addmm_(part.T, low[:, ranks], beta=0, alpha=ctx.layout.scale)
-        x = _input(ctx, x)
+        x = kept_input(ctx, x)
         if mask is not None:
             x = x * mask
             dlow /= 1 - ctx.dropout

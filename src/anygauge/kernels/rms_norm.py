@@ -8,18 +8,19 @@ from torch import Tensor
 from anygauge.kernels import dispatch
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _RmsNorm.apply(x.contiguous(), weight, eps)
+def rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype | None = None) -> Tensor:
+    """`dtype` is the result's, where it is not x's."""
+    return _RmsNorm.apply(x.contiguous(), weight, eps, dtype or x.dtype)
 
 
-def _forward(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _forward(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     if dispatch.use_triton(x.device):
         from anygauge.kernels.triton.rms_norm import forward
 
-        return forward(x, weight, eps)
+        return forward(x, weight, eps, dtype)
     length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
     inverse_rms = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-    return (x * inverse_rms).mul_(weight).to(x.dtype), inverse_rms
+    return (x * inverse_rms).mul_(weight).to(dtype), inverse_rms
 
 
 def _backward(dy: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor, trains: bool) -> tuple[Tensor, Tensor | None]:
@@ -38,12 +39,12 @@ def _backward(dy: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor, trains
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        y, inverse_rms = _forward(x, weight, eps)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+        y, inverse_rms = _forward(x, weight, eps, dtype)
         ctx.save_for_backward(x, weight, inverse_rms)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, inverse_rms = ctx.saved_tensors
-        return *_backward(dy, x, weight, inverse_rms, ctx.needs_input_grad[1]), None
+        return *_backward(dy, x, weight, inverse_rms, ctx.needs_input_grad[1]), None, None

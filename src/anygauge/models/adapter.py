@@ -8,7 +8,9 @@ from typing import Any, Self
 from anygauge.job.documents import read_json_object
 from anygauge.job.errors import InputError
 from anygauge.job.schema import LoraSection
-from anygauge.models.decoder import EMBEDDING, HEAD, Decoder
+from anygauge.models.architecture import Names
+from anygauge.models.language_model import LanguageModel
+from anygauge.models.layers import adaptable_of
 from anygauge.models.lora import short_name
 from anygauge.models.source import Source
 from anygauge.models.weight_files import WeightFiles
@@ -45,7 +47,7 @@ class Adapter:
     stored_names: dict[str, str]  # by logical name
 
     @classmethod
-    def find(cls, name: str) -> Self:
+    def find(cls, name: str, tables: Names) -> Self:
         source = Source.find(name, "lora.adapter")
         if not source.has(ADAPTER_CONFIG):
             raise InputError(f"lora.adapter: {name} has no {ADAPTER_CONFIG}. A whole model goes in model.source.")
@@ -63,8 +65,8 @@ class Adapter:
             )
         files = WeightFiles.find(source, (ADAPTER_WEIGHTS, "adapter_model.bin"), "lora.adapter")
         names = {stored.removeprefix(PEFT_PREFIX): stored for stored in files.shapes}
-        if config.get("ensure_weight_tying") and f"{EMBEDDING}.weight" in names:
-            names.setdefault(f"{HEAD}.weight", names[f"{EMBEDDING}.weight"])
+        if config.get("ensure_weight_tying") and f"{tables.embedding}.weight" in names:
+            names.setdefault(f"{tables.head}.weight", names[f"{tables.embedding}.weight"])
         return cls(source, config, files, names)
 
     @property
@@ -103,7 +105,7 @@ def read_base_record(adapter: Source) -> dict[str, Any]:
     return record
 
 
-def adapter_config(model: Decoder, lora: LoraSection, base: Source) -> dict[str, Any]:
+def adapter_config(model: LanguageModel, lora: LoraSection, base: Source) -> dict[str, Any]:
     names = trained_shapes(model)
     return {
         "peft_type": "LORA",
@@ -116,6 +118,7 @@ def adapter_config(model: Decoder, lora: LoraSection, base: Source) -> dict[str,
         "target_modules": _adapted_projections(names),
         "modules_to_save": _whole_modules(names) or None,
         "bias": "none",
+        "fan_in_fan_out": any(module.transposed for module in adaptable_of(model)),
         "inference_mode": True,
     }
 

@@ -1,44 +1,129 @@
 """What the decoder needs to know of a model, whatever its family."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
 
 from anygauge.models.rotary import Rotary
+from anygauge.parallel.layout import Layout
+from anygauge.parallel.mesh import Mesh
+from anygauge.parallel.placement import Init
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a part's memory depends on."""
+
+    hidden: int
+    layout: Layout
+    device: torch.device
+    dtype: torch.dtype
+    selective: bool  # recomputation
+    tokens: int  # in this rank's part of a micro-batch
+
+
+class Footprint(NamedTuple):
+    """Bytes for each of a rank's tokens."""
+
+    kept: float  # for the backward pass
+    passing: float  # during it
+
+
+class Part(ABC):
+    """The sizes of a mixer or of a feed-forward, and what follows from them."""
+
+    @abstractmethod
+    def build(self, layer: str, shape: "Architecture", mesh: Mesh) -> nn.Module:
+        """A module from the normed tokens, a `Rebuild` of them and the `Context` to what is added to the stream."""
+
+    @abstractmethod
+    def active_weights(self, hidden: int) -> int:
+        """In the matrices that one token meets."""
+
+    @abstractmethod
+    def footprint(self, setting: Setting) -> Footprint: ...
+
+    @property
+    def experts(self) -> int:
+        return 0
+
+    def mixing_flops(self, lengths: NDArray[np.float64]) -> float:
+        """Forward and backward, beside those of the matrices."""
+        return 0.0
+
+    def broken_rule(self, layout: Layout) -> str | None:
+        return None
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer: Part
+    feed_forward: Part | None
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (self.mixer,) if self.feed_forward is None else (self.mixer, self.feed_forward)
+
+
+@dataclass(frozen=True)
+class Names:
+    """Of modules, in the published weights."""
+
+    embedding: str = "model.embed_tokens"
+    head: str = "lm_head"
+    norm: str = "model.norm"
+    layers: str = "model.layers"
+    mixer_norm: str = "input_layernorm"
 
 
 @dataclass(frozen=True)
 class Architecture:
     vocabulary: int
     hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    windows: tuple[int | None, ...]  # one per layer; None attends to the whole example
-    rotary: Rotary
+    layers: tuple[Layer, ...]
+    rotary: Rotary | None
     norm_eps: float
     init_std: float
-    max_positions: int
+    max_positions: int | None
     tied: bool
     pad_id: int | None
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    packed_qkv_name: str | None = None  # where the published weights hold q, k and v as one tensor
+    names: Names = Names()
+    fp32_stream: bool = False
+    predictors: tuple[Layer, ...] = ()  # each predicts one token further ahead than the one before
 
     @property
-    def layers(self) -> int:
-        return len(self.windows)
+    def depth(self) -> int:
+        return len(self.layers)
+
+    @cached_property
+    def experts(self) -> int:
+        """In each layer that routes."""
+        return max(part.experts for part in self.parts)
 
     @property
-    def layer_weights(self) -> int:
-        """In one layer's matrices."""
-        return self.hidden * (sum(self.qkv_widths) + self.qkv_widths[0] + 3 * self.intermediate)
+    def init(self) -> Init:
+        return Init("normal", self.init_std)
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for layer in (*self.layers, *self.predictors) for part in layer.parts]
 
     @property
     def head_cost_in_layers(self) -> float:
-        return self.vocabulary * self.hidden / self.layer_weights
+        layer = sum(part.active_weights(self.hidden) for part in self.layers[-1].parts)
+        return (1 + len(self.predictors)) * self.vocabulary * self.hidden / layer + len(self.predictors)
 
-    @property
-    def qkv_widths(self) -> tuple[int, int, int]:
-        return self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
+    def broken_rule(self, layout: Layout) -> str | None:
+        return next(filter(None, (part.broken_rule(layout) for part in dict.fromkeys(self.parts))), None)
+
+
+def pairs_seen(lengths: NDArray[np.float64], most: int | None) -> float:
+    """Of a query and a key, where a query sees at most this many of the tokens up to it."""
+    seen = np.minimum(lengths, most or lengths)
+    return float((seen * (lengths - seen / 2)).sum())

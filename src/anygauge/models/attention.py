@@ -2,61 +2,82 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from anygauge.kernels.attention import causal_attention
+from anygauge.kernels import attention
 from anygauge.kernels.linear import Rebuild
 from anygauge.kernels.rope import rotate
-from anygauge.models.architecture import Architecture
+from anygauge.models.architecture import Architecture, Footprint, Part, Setting, pairs_seen
+from anygauge.models.cache import Cache
+from anygauge.models.context import Context
 from anygauge.models.layers import Norm, Projection
-from anygauge.models.pack import Pack
 from anygauge.parallel.context import context_attention
+from anygauge.parallel.layout import Layout
 from anygauge.parallel.mesh import Mesh
 
 
-class KvCache:
-    """Each layer's keys and values for the tokens so far."""
-
-    def __init__(self) -> None:
-        self.length = 0
-        self._layers: dict[int, Tensor] = {}  # [2, capacity, kv heads, head size]
-
-    def extend(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        stop = self.length + k.shape[0]
-        held = self._layers.get(layer)
-        if held is None or held.shape[1] < stop:
-            self._layers[layer] = k.new_empty((2, 2 * stop, *k.shape[1:]))
-            if held is not None:
-                self._layers[layer][:, : self.length] = held[:, : self.length]
-        both = self._layers[layer]
-        both[:, self.length : stop] = torch.stack((k, v))
-        return both[0, :stop], both[1, :stop]
-
-
 @dataclass(frozen=True)
-class Context:
-    """What every layer is told of the tokens that it gets."""
+class AttentionShape(Part):
+    heads: int
+    kv_heads: int
+    head_size: int
+    window: int | None = None  # None attends to the whole example
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: bool = False
+    packed_qkv_name: str | None = None  # where the published weights hold q, k and v as one tensor
 
-    cos: Tensor
-    sin: Tensor
-    sequence: Pack | KvCache
+    @property
+    def qkv_widths(self) -> tuple[int, int, int]:
+        return self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
+
+    def build(self, layer: str, shape: Architecture, mesh: Mesh) -> nn.Module:
+        return Attention(f"{layer}.self_attn", self, shape, mesh)
+
+    def active_weights(self, hidden: int) -> int:
+        return hidden * (sum(self.qkv_widths) + self.qkv_widths[0])
+
+    def mixing_flops(self, lengths: NDArray[np.float64]) -> float:
+        return 12 * self.qkv_widths[0] * pairs_seen(lengths, self.window)
+
+    def broken_rule(self, layout: Layout) -> str | None:
+        if self.kv_heads % layout.tensor:
+            return f"tensor ({layout.tensor}) must divide the model's {self.kv_heads} key-value heads"
+        if self.heads % (layout.tensor * layout.ulysses):
+            return f"tensor x ulysses ({layout.tensor * layout.ulysses}) must divide the model's {self.heads} heads"
+        return None
+
+    def footprint(self, setting: Setting) -> Footprint:
+        layout = setting.layout
+        q, k, v = (width // layout.tensor for width in self.qkv_widths)
+        values = (q + k + v) + q + (q + k if self.qk_norm else 0)
+        if not attention.has_flash(setting.device, setting.dtype, self.head_size):
+            values += q  # the examples' outputs, before they are joined
+            values += 2 * q - k - v if setting.device.type == "cuda" else 0
+        if layout.ulysses > 1:
+            values += q  # the output on both sides of the exchange
+        in_ring = 12 * q + 40 * k if layout.ring > 1 else 0  # fp32 sums, and keys with their gradients in transit
+        size = setting.dtype.itemsize
+        return Footprint(values * size + 4 * self.heads, 2 * (q + k + v) * size + in_ring)
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: Architecture, layer: int, mesh: Mesh) -> None:
+    def __init__(self, name: str, sizes: AttentionShape, shape: Architecture, mesh: Mesh) -> None:
         super().__init__()
-        name, std = f"model.layers.{layer}.self_attn", shape.init_std
-        self.layer, self.window, self.head_size, self.mesh = layer, shape.windows[layer], shape.head_size, mesh
-        self.heads = [heads // mesh.tensor.size for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
-        q, k, v = shape.qkv_widths
+        self.name, self.window, self.head_size, self.mesh = name, sizes.window, sizes.head_size, mesh
+        self.heads = [heads // mesh.tensor.size for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads)]
+        q, k, v = sizes.qkv_widths
         widths: dict[str, tuple[int, ...]] = {"q_proj": (q,), "k_proj": (k,), "v_proj": (v,)}
-        if shape.packed_qkv_name:
-            widths = {shape.packed_qkv_name: (q, k, v)}
-        self.qkv = Projection(name, shape.hidden, widths, shape.qkv_bias, std, mesh)
-        self.output = Projection(name, q, {"o_proj": (shape.hidden,)}, shape.output_bias, std, mesh, splits_input=True)
+        if sizes.packed_qkv_name:
+            widths = {sizes.packed_qkv_name: (q, k, v)}
+        self.qkv = Projection(name, shape.hidden, widths, sizes.qkv_bias, shape.init, mesh)
+        outputs: dict[str, tuple[int, ...]] = {"o_proj": (shape.hidden,)}
+        self.output = Projection(name, q, outputs, sizes.output_bias, shape.init, mesh, splits_input=True)
         self.q_norm, self.k_norm = (
-            Norm(f"{name}.{norm}", shape.head_size, shape.norm_eps, sees_part=True) if shape.qk_norm else None
+            Norm(f"{name}.{norm}", sizes.head_size, shape.norm_eps, sees_part=True) if sizes.qk_norm else None
             for norm in ("q_norm", "k_norm")
         )
 
@@ -66,8 +87,9 @@ class Attention(nn.Module):
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = rotate(q, context.cos, context.sin), rotate(k, context.cos, context.sin)
         sequence = context.sequence
-        if isinstance(sequence, KvCache):
-            mixed = causal_attention(q, *sequence.extend(self.layer, k, v), self.window)
+        if isinstance(sequence, Cache):
+            k, v = sequence.extend(self.name, torch.stack((k, v), 1)).unbind(1)
+            mixed = attention.causal_attention(q, k, v, self.window)
         else:
             mixed = context_attention(q, k, v, sequence.offsets, sequence.lengths, self.window, self.mesh)
         return self.output(mixed.flatten(1))

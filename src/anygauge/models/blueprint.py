@@ -1,17 +1,24 @@
 """A job's model before it has weights: everything that can be known, and checked, without loading them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from anygauge.job.documents import read_json_object
 from anygauge.job.errors import InputError
-from anygauge.job.schema import LoraSection, ModelSection
+from anygauge.job.schema import LoraSection, ModelSection, TrainSection
 from anygauge.models.adapter import ADAPTER_CONFIG, Adapter
+from anygauge.models.architecture import Architecture
 from anygauge.models.config import read_config
 from anygauge.models.decoder import Decoder
 from anygauge.models.families import Family
+from anygauge.models.families.other import Other
+from anygauge.models.language_model import LanguageModel
+from anygauge.models.latent_attention import train_indexers
 from anygauge.models.lora import apply_lora, check_names, unties_head
+from anygauge.models.objective import Objective
+from anygauge.models.objective_choice import choose_objective
 from anygauge.models.source import Source
+from anygauge.models.wrapped import Wrapped
 from anygauge.parallel.mesh import ALONE, Mesh
 
 
@@ -26,40 +33,58 @@ class Blueprint:
     tokenizer_source: Source
     lora: LoraSection | None
     adapter: Adapter | None
+    objective: Objective = field(default_factory=Objective)
+    has_predictors: bool = False
 
     @classmethod
     def find(cls, model: ModelSection, lora: LoraSection | None) -> Self:
         source = Source.find(model.source, "model.source", model.revision)
-        if not source.has("config.json"):
+        if not source.config.is_file():
             adapter_hint = f"It is an adapter: set lora.adapter={model.source}, and model.source to its base model."
             hint = adapter_hint if source.has(ADAPTER_CONFIG) else "Give a model in the Hugging Face layout."
             raise InputError(f"model.source: {model.source} has no config.json. {hint}")
-        published = read_json_object(source.folder / "config.json")
+        published = read_json_object(source.config)
         config, family = read_config(published, model.overrides, model.source)
         adapter = None
         if lora is not None and lora.adapter is not None:
-            adapter = Adapter.find(lora.adapter)
+            adapter = Adapter.find(lora.adapter, family.architecture().names)
             lora = adapter.settings(lora)
         tokenizer = source
         if model.tokenizer is not None:
-            tokenizer = Source.find(model.tokenizer, "model.tokenizer")
+            tokenizer = Source.of_tokenizer(model.tokenizer)
         elif adapter is not None and adapter.source.has_tokenizer:
             tokenizer = adapter.source
         generation = _generation_config(config, [adapter.source, source] if adapter else [source])
         return cls(source, config, published, generation, family, model.init == "pretrained", tokenizer, lora, adapter)
 
-    def build(self, mesh: Mesh = ALONE, layers: range | None = None) -> Decoder:
-        """The decoder, or a rank's stage of it, on the meta device. Only trained parameters require gradients."""
-        shape = self.family.architecture()
+    def trained_as(self, train: TrainSection) -> Self:
+        objective = choose_objective(train, self.family, self.pretrained, self.lora is not None)
+        return replace(self, objective=objective, has_predictors=objective.mtp_weight > 0)
+
+    @property
+    def shape(self) -> Architecture:
+        return replace(self.family.architecture(), predictors=self.family.predictors() if self.has_predictors else ())
+
+    def build(self, mesh: Mesh = ALONE, layers: range | None = None) -> LanguageModel:
+        """The model, or a rank's stage of it, on the meta device. Only trained parameters require gradients."""
+        model = self._new(self.shape, mesh, layers)
+        if self.lora is not None and model.shape.tied and unties_head(self.lora, model.shape.names):
+            model = self._new(replace(self.shape, tied=False), mesh, layers)
+        model.objective = self.objective
         if self.lora is None:
-            return Decoder(shape, mesh, layers)
-        model = Decoder(replace(shape, tied=shape.tied and not unties_head(self.lora)), mesh, layers)
+            train_indexers(model, self.objective.indexer)
+            return model
         if layers is None:
             check_names(model, self.lora)
         apply_lora(model, self.lora)
         return model
 
-    def build_stages(self, mesh: Mesh) -> dict[int, Decoder]:
+    def _new(self, shape: Architecture, mesh: Mesh, layers: range | None) -> LanguageModel:
+        if isinstance(self.family, Other):
+            return Wrapped(self.family.config, shape, mesh, self.source.name)
+        return Decoder(shape, mesh, layers)
+
+    def build_stages(self, mesh: Mesh) -> dict[int, LanguageModel]:
         stages = mesh.layout.stages_of(mesh.pipeline.rank)
         return {number: self.build(mesh, layers) for number, layers in stages.items()}
 

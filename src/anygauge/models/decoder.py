@@ -1,6 +1,7 @@
 """The one decoder. Activations are [tokens, width] throughout: there is no batch dimension."""
 
 import math
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 
@@ -11,108 +12,138 @@ from torch.utils.checkpoint import checkpoint
 from anygauge.job.schema import Recompute
 from anygauge.kernels.head_loss import SharedVocabulary, head_loss
 from anygauge.kernels.linear import Rebuild
-from anygauge.models.architecture import Architecture
-from anygauge.models.attention import Attention, Context, KvCache
-from anygauge.models.feed_forward import FeedForward
-from anygauge.models.layers import Norm, TokenTable
+from anygauge.models.architecture import Architecture, Layer
+from anygauge.models.cache import Cache
+from anygauge.models.context import Context
+from anygauge.models.language_model import LanguageModel
+from anygauge.models.layers import Norm, Projection, TokenTable
+from anygauge.models.objective import Terms, with_loss
 from anygauge.models.pack import Pack
 from anygauge.parallel import tensor
 from anygauge.parallel.collectives import all_gather
 from anygauge.parallel.mesh import ALONE, Mesh
 from anygauge.parallel.offload import ActivationOffload
-from anygauge.parallel.sharding import Sharding, materialise
+from anygauge.parallel.sharding import Sharding
 
-EMBEDDING = "model.embed_tokens"
-HEAD = "lm_head"
+
+def _stream_norm(name: str, shape: Architecture, mesh: Mesh) -> Norm:
+    return Norm(name, shape.hidden, shape.norm_eps, mesh.layout.sequence)
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Architecture, layer: int, mesh: Mesh) -> None:
+    def __init__(self, name: str, layer: Layer, shape: Architecture, mesh: Mesh) -> None:
         super().__init__()
-        name, norm = f"model.layers.{layer}", (shape.hidden, shape.norm_eps, mesh.layout.sequence)
         self.mesh = mesh
-        self.mixer_norm = Norm(f"{name}.input_layernorm", *norm)
-        self.mixer = Attention(shape, layer, mesh)
-        self.feed_forward_norm = Norm(f"{name}.post_attention_layernorm", *norm)
-        self.feed_forward = FeedForward(shape, layer, mesh)
+        norms = (shape.names.mixer_norm, "post_attention_layernorm")[: len(layer.parts)]
+        self.norms = nn.ModuleList(_stream_norm(f"{name}.{norm}", shape, mesh) for norm in norms)
+        self.parts = nn.ModuleList(part.build(name, shape, mesh) for part in layer.parts)
 
-    def forward(self, x: Tensor, context: Context, recompute: Recompute) -> Tensor:
+    def forward(self, x: Tensor, context: Context, dtype: torch.dtype, recompute: Recompute) -> Tensor:
         if recompute == "full" and torch.is_grad_enabled():
-            return checkpoint(self._compute, x, context, False, use_reentrant=False)
-        return self._compute(x, context, recompute == "selective")
+            return checkpoint(self._compute, x, context, dtype, False, use_reentrant=False)
+        return self._compute(x, context, dtype, recompute == "selective")
 
-    def _compute(self, x: Tensor, context: Context, selective: bool) -> Tensor:
-        x = x + self.mixer(*self._normed(self.mixer_norm, x, selective), context)
-        return x + self.feed_forward(*self._normed(self.feed_forward_norm, x, selective))
+    def _compute(self, x: Tensor, context: Context, dtype: torch.dtype, selective: bool) -> Tensor:
+        # While only the indexers learn, the backward pass has nothing to do in the parts.
+        fixed = context.terms is not None and context.terms.objective.indexer == "warmup"
+        for norm, part in zip(self.norms, self.parts, strict=True):
+            normed, source = partial(self._normed, norm, dtype), x.detach() if fixed else x
+            x = x + part(normed(source), Rebuild(normed, source) if selective else None, context)
+        return x
 
-    def _normed(self, norm: Norm, x: Tensor, selective: bool) -> tuple[Tensor, Rebuild | None]:
-        def normed(x: Tensor) -> Tensor:
-            return tensor.enter(norm(x), self.mesh)
-
-        return normed(x), Rebuild(normed, x) if selective else None
+    def _normed(self, norm: nn.Module, dtype: torch.dtype, x: Tensor) -> Tensor:
+        return tensor.enter(norm(x, dtype), self.mesh)
 
 
-class Decoder(nn.Module):
-    """One rank's share of some layers: by default, all of all of them. `allocate` takes it off the meta device."""
+class Predictor(nn.Module):
+    """Multi-token prediction: from the normed states that predict a token, and that token, to those for the next."""
 
-    def __init__(self, shape: Architecture, mesh: Mesh = ALONE, layers: range | None = None) -> None:
+    def __init__(self, name: str, layer: Layer, shape: Architecture, mesh: Mesh) -> None:
         super().__init__()
-        layers = layers or range(shape.layers)
-        self.shape, self.mesh = shape, mesh
-        self.is_first, self.is_last = layers.start == 0, layers.stop == shape.layers
-        self.dtype = torch.float32
-        self.recompute: Recompute = "none"
-        self.offloads_activations = False
-        self.frequencies = shape.rotary.frequencies()
-        table = (shape.vocabulary, shape.hidden, shape.init_std, mesh, shape.tied and len(layers) < shape.layers)
-        if self.is_first or (self.is_last and shape.tied):
-            self.embedding = TokenTable(EMBEDDING, *table)
-        self.blocks = nn.ModuleList(Block(shape, layer, mesh) for layer in layers)
+        self.mesh, hidden = mesh, shape.hidden
+        self.token_norm, self.state_norm, self.norm = (
+            _stream_norm(f"{name}.{norm}", shape, mesh) for norm in ("enorm", "hnorm", "shared_head.norm")
+        )
+        self.join = Projection(name, 2 * hidden, {"eh_proj": (hidden,)}, False, shape.init, mesh, splits_input=True)
+        self.block = Block(name, layer, shape, mesh)
+
+    def forward(self, states: Tensor, tokens: Tensor, context: Context, recompute: Recompute) -> Tensor:
+        both = tensor.enter(torch.cat((self.token_norm(tokens), self.state_norm(states)), 1), self.mesh)
+        x = self.join(both.narrow(1, *self.mesh.tensor.part(both.shape[1])))
+        return self.norm(self.block(x, context, x.dtype, recompute))
+
+
+class Decoder(LanguageModel):
+    def __init__(self, shape: Architecture, mesh: Mesh = ALONE, layers: range | None = None) -> None:
+        super().__init__(shape, mesh, layers or range(shape.depth))
+        names, table = shape.names, (shape.vocabulary, shape.hidden, shape.init, mesh)
+        self.frequencies = shape.rotary.frequencies() if shape.rotary else torch.empty(0)
+        last_embeds = shape.tied or bool(shape.predictors)
+        if self.is_first or (self.is_last and last_embeds):
+            self.embedding = TokenTable(names.embedding, *table, last_embeds and len(self.layers) < shape.depth)
+        self.blocks = nn.ModuleList(Block(f"{names.layers}.{i}", shape.layers[i], shape, mesh) for i in self.layers)
+        predictors = enumerate(shape.predictors if self.is_last else (), shape.depth)
+        self.predictors = nn.ModuleList(Predictor(f"{names.layers}.{i}", each, shape, mesh) for i, each in predictors)
         if self.is_last:
-            self.norm = Norm("model.norm", shape.hidden, shape.norm_eps, mesh.layout.sequence)
+            self.norm = _stream_norm(names.norm, shape, mesh)
         if self.is_last and not shape.tied:
-            self.untied_head = TokenTable(HEAD, *table)
+            self.untied_head = TokenTable(names.head, *table, False)
 
     @property
-    def device(self) -> torch.device:
-        return self.frequencies.device
+    def units(self) -> Sequence[nn.Module]:
+        return [*self.blocks, *self.predictors]
 
     @property
     def head(self) -> TokenTable:
         return self.embedding if self.shape.tied else self.untied_head
 
     def allocate(self, device: torch.device, dtype: torch.dtype, sharding: Sharding | None = None) -> None:
-        materialise(self, self.blocks, self.mesh, sharding or Sharding(), device, dtype)
-        self.dtype, self.frequencies = dtype, self.frequencies.to(device)
+        super().allocate(device, dtype, sharding)
+        self.frequencies = self.frequencies.to(device)
 
-    def forward(self, x: Tensor, pack: Pack, expected_gradient: float = 1.0) -> Tensor:
-        """From the pack's tokens to the loss, summed over its trained tokens; or a stage's part of that way."""
-        x = self.hidden_states(x, pack.positions, pack)
+    def forward(self, x: Tensor, pack: Pack, terms: Terms | None = None) -> Tensor:
+        x = self.hidden_states(x, pack.positions, pack, terms)
         if not self.is_last:
             return x
-        x = tensor.enter(self.norm(x), self.mesh).index_select(0, pack.trained)
-        ranks = self.mesh.tensor
-        shared = SharedVocabulary(math.ceil(self.shape.vocabulary / ranks.size), partial(all_gather, group=ranks))
-        targets = pack.targets - self.head.first
-        return head_loss(x, self.head.weight, targets, expected_gradient, shared if ranks.size > 1 else None)
+        x = self.norm(x, self.dtype)
+        if terms is None:
+            return self._loss(x, pack, 1.0)
+        loss = self._loss(x, pack, terms.per_trained_token)
+        for depth, predictor in enumerate(self.predictors):
+            pack = pack.whole.ahead().share(self.mesh).to(self.device)
+            tokens = self.embedding(pack.tokens, self.shape.pad_id, self.dtype)
+            x = predictor(x, tokens, self._context(pack.positions, pack, terms), self.recompute)
+            factor = terms.per_trained_token * terms.objective.mtp_weight / len(self.predictors)
+            loss = with_loss(loss, further := self._loss(x, pack, factor), factor)
+            terms.record("mtp_loss", str(depth), further / self.mesh.tensor.size)
+            terms.record("mtp_tokens", str(depth), torch.full_like(further, len(pack.targets) / self.mesh.tensor.size))
+        return loss
 
-    def next_logits(self, tokens: Tensor, cache: KvCache) -> Tensor:
-        """Add tokens to the cached sequence, and score the one after them."""
+    def next_logits(self, tokens: Tensor, cache: Cache) -> Tensor:
         positions = torch.arange(cache.length, cache.length + tokens.shape[0], device=tokens.device)
         x = self.hidden_states(tokens, positions, cache)
         cache.length += tokens.shape[0]
         return self.logits(x[-1:])[0]
 
     def logits(self, hidden_states: Tensor) -> Tensor:
-        return (self.norm(hidden_states) @ self.head.weight.to(self.dtype).T).float()
+        return (self.norm(hidden_states, self.dtype) @ self.head.weight.to(self.dtype).T).float()
 
-    def hidden_states(self, x: Tensor, positions: Tensor, sequence: Pack | KvCache) -> Tensor:
-        angles, amplitude = positions[:, None] * self.frequencies, self.shape.rotary.amplitude
-        context = Context(angles.cos() * amplitude, angles.sin() * amplitude, sequence)
+    def hidden_states(self, x: Tensor, positions: Tensor, sequence: Pack | Cache, terms: Terms | None = None) -> Tensor:
+        context = self._context(positions, sequence, terms)
         if self.is_first:
-            x = self.embedding(x, self.shape.pad_id, self.dtype)
+            x = self.embedding(x, self.shape.pad_id, self.dtype).to(self.stream_dtype)
         offload = ActivationOffload()
         for block in self.blocks:
             with offload.layer() if self.offloads_activations else nullcontext():
-                x = block(x, context, self.recompute)
+                x = block(x, context, self.dtype, self.recompute)
         return x
+
+    def _context(self, positions: Tensor, sequence: Pack | Cache, terms: Terms | None) -> Context:
+        amplitude = self.shape.rotary.amplitude if self.shape.rotary else 1.0
+        return Context(sequence, positions[:, None] * self.frequencies, amplitude, self.mesh, terms)
+
+    def _loss(self, normed: Tensor, pack: Pack, expected_gradient: float) -> Tensor:
+        x, ranks = tensor.enter(normed, self.mesh).index_select(0, pack.trained), self.mesh.tensor
+        shared = SharedVocabulary(math.ceil(self.shape.vocabulary / ranks.size), partial(all_gather, group=ranks))
+        targets = pack.targets - self.head.first
+        return head_loss(x, self.head.weight, targets, expected_gradient, shared if ranks.size > 1 else None)

@@ -1,7 +1,7 @@
 """The modules that hold weights. Each knows their Hugging Face names, and which parts are this rank's."""
 
 import itertools
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,15 +12,48 @@ from anygauge.parallel import tensor
 from anygauge.parallel.mesh import Mesh
 from anygauge.parallel.placement import Init, Piece, PlacedModule, Placement
 
-ZEROS = Init("constant", 0.0)
+ZEROS, ONES = Init("constant", 0.0), Init("constant", 1.0)
 
 
-def _copied(pieces: list[Piece], init: Init, partial_gradient: bool) -> Placement:
+class Uncut(int):
+    """The width of a section that every tensor-parallel rank holds whole, and uses for its own heads."""
+
+
+def own_rows(name: str, sections: Sequence[int], mesh: Mesh, *columns: int) -> tuple[Piece, ...]:
+    """Of a tensor whose rows are these sections, each of which the tensor-parallel ranks cut."""
+    whole = Piece.whole(name, int(sum(sections)), *columns)
+    if mesh.tensor.size == 1:
+        return (whole,)
+    pieces = []
+    for stop, width in zip(itertools.accumulate(sections), sections, strict=True):
+        section = whole.narrow(0, stop - width, int(width))
+        uncut = isinstance(width, Uncut)
+        pieces.append(section.copied("tensor", True) if uncut else section.narrow(0, *mesh.tensor.part(width)))
+    return tuple(pieces)
+
+
+def copied(pieces: Iterable[Piece], init: Init, partial_gradient: bool) -> Placement:
     """Held whole by every tensor-parallel rank."""
-    return Placement(tuple(pieces), init, ("tensor",), ("tensor",) if partial_gradient else ())
+    return Placement(tuple(piece.copied("tensor", partial_gradient) for piece in pieces), init)
 
 
-class Projection(PlacedModule):
+def lora_init(inputs: int) -> Init:
+    """Of an A matrix, as in PEFT."""
+    return Init("uniform", inputs**-0.5)
+
+
+class Adaptable(PlacedModule):
+    """Linear maps that can each take a LoRA pair."""
+
+    maps: list[str]
+    in_all_targets = True
+    transposed = False  # stored as [in, out]
+
+    def adapt(self, names: list[str], rank: int, scale: float, dropout: float) -> None:
+        raise NotImplementedError
+
+
+class Projection(Adaptable):
     """Linear maps of one input, stored and multiplied as one matrix.
 
     `widths` names each map, and gives the size of each section of its output. Tensor parallelism cuts every section;
@@ -38,36 +71,37 @@ class Projection(PlacedModule):
         inputs: int,
         widths: dict[str, tuple[int, ...]],
         bias: bool,
-        init_std: float,
+        init: Init,
         mesh: Mesh,
         splits_input: bool = False,
     ) -> None:
         super().__init__()
         self.inputs, self.mesh, self.splits_input = inputs, mesh, splits_input
         self.widths = {f"{parent}.{name}": sections for name, sections in widths.items()}
+        self.maps = list(self.widths)
         self.lora: LoraLayout | None = None
         self.dropout = 0.0
         self.postponed: Postponed | None = None
-        weights = [self._own_inputs(piece) for piece in self._own_outputs(list(self.widths), "weight", inputs)]
-        self.declare("weight", Placement(tuple(weights), Init("normal", init_std)))
+        self.declare(
+            "weight", Placement(tuple(map(self._own_inputs, self._own_outputs(self.maps, "weight", inputs))), init)
+        )
         self.bias = None
         if bias:
-            pieces = self._own_outputs(list(self.widths), "bias")
-            whole = _copied(pieces, ZEROS, partial_gradient=mesh.layout.sequence)
-            self.declare("bias", whole if splits_input else Placement(tuple(pieces), ZEROS))
+            pieces = self._own_outputs(self.maps, "bias")
+            self.declare(
+                "bias", copied(pieces, ZEROS, mesh.layout.sequence) if splits_input else Placement(pieces, ZEROS)
+            )
 
     def adapt(self, names: list[str], rank: int, scale: float, dropout: float) -> None:
-        """Give each named map its own LoRA pair, initialised as PEFT does."""
-        sizes = {name: sum(piece.shape[0] for piece in self._own_outputs([name], "weight")) for name in self.widths}
+        sizes = {name: sum(piece.shape[0] for piece in self._own_outputs([name], "weight")) for name in self.maps}
         stops = dict(zip(sizes, itertools.accumulate(sizes.values()), strict=True))
         self.lora = LoraLayout(tuple((stops[name] - sizes[name], stops[name]) for name in names), rank, scale)
         self.dropout = dropout
-        a = [self._own_inputs(Piece.whole(f"{name}.lora_A.weight", rank, self.inputs)) for name in names]
-        b = self._own_outputs(names, "lora_B.weight", rank)
+        a = tuple(self._own_inputs(Piece.whole(f"{name}.lora_A.weight", rank, self.inputs)) for name in names)
+        b, init = self._own_outputs(names, "lora_B.weight", rank), lora_init(self.inputs)
         # The matrix on the side that is cut is cut with it. The other sees only this rank's part of that side.
-        uniform = Init("uniform", self.inputs**-0.5)
-        self.declare("lora_a", Placement(tuple(a), uniform) if self.splits_input else _copied(a, uniform, True))
-        self.declare("lora_b", _copied(b, ZEROS, True) if self.splits_input else Placement(tuple(b), ZEROS))
+        self.declare("lora_a", Placement(a, init) if self.splits_input else copied(a, init, True))
+        self.declare("lora_b", copied(b, ZEROS, True) if self.splits_input else Placement(b, ZEROS))
 
     def forward(self, x: Tensor, rebuild: Rebuild | None = None) -> Tensor:
         sums_ranks = self.splits_input and self.mesh.tensor.size > 1
@@ -82,21 +116,25 @@ class Projection(PlacedModule):
         y = tensor.leave(y, self.mesh)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
-    def _own_outputs(self, names: list[str], suffix: str, *columns: int) -> list[Piece]:
-        pieces = []
-        for name in names:
-            sections = self.widths[name]
-            whole = Piece.whole(f"{name}.{suffix}", sum(sections), *columns)
-            if self.splits_input or self.mesh.tensor.size == 1:
-                pieces.append(whole)
-                continue
-            for stop, width in zip(itertools.accumulate(sections), sections, strict=True):
-                start, size = self.mesh.tensor.part(width)
-                pieces.append(whole.narrow(0, stop - width + start, size))
-        return pieces
+    def matrix(self, dtype: torch.dtype) -> Tensor:
+        """Of a single map, with its LoRA update added."""
+        if self.lora is None:
+            return self.weight.to(dtype)
+        return torch.addmm(self.weight, self.lora_b.to(dtype), self.lora_a.to(dtype), alpha=self.lora.scale)
+
+    def _own_outputs(self, names: list[str], suffix: str, *columns: int) -> tuple[Piece, ...]:
+        if self.splits_input:
+            return tuple(Piece.whole(f"{name}.{suffix}", sum(self.widths[name]), *columns) for name in names)
+        return tuple(
+            each for name in names for each in own_rows(f"{name}.{suffix}", self.widths[name], self.mesh, *columns)
+        )
 
     def _own_inputs(self, piece: Piece) -> Piece:
         return piece.narrow(1, *self.mesh.tensor.part(self.inputs)) if self.splits_input else piece
+
+
+def adaptable_of(model: nn.Module) -> list[Adaptable]:
+    return [module for module in model.modules() if isinstance(module, Adaptable)]
 
 
 def projections_of(model: nn.Module) -> list[Projection]:
@@ -104,34 +142,33 @@ def projections_of(model: nn.Module) -> list[Projection]:
 
 
 class Norm(PlacedModule):
-    """`sees_part` says that each tensor-parallel rank normalises other tokens or other heads."""
+    """`sees_part` says that each tensor-parallel rank normalises other tokens, or serves other heads."""
 
     weight: nn.Parameter
 
     def __init__(self, name: str, width: int, eps: float, sees_part: bool) -> None:
         super().__init__()
         self.eps = eps
-        self.declare("weight", _copied([Piece.whole(f"{name}.weight", width)], Init("constant", 1.0), sees_part))
+        self.declare("weight", copied([Piece.whole(f"{name}.weight", width)], ONES, sees_part))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps)
+    def forward(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, dtype)
 
 
 class TokenTable(PlacedModule):
     """One row per token: the embedding, or the output head. Tensor parallelism cuts the vocabulary.
 
-    `tied` marks a table that the rank at the other end of the pipeline holds too.
+    `at_both_ends` marks a table that the rank at the other end of the pipeline holds too.
     """
 
     weight: nn.Parameter
 
-    def __init__(self, name: str, vocabulary: int, width: int, init_std: float, mesh: Mesh, tied: bool) -> None:
+    def __init__(self, name: str, vocabulary: int, width: int, init: Init, mesh: Mesh, at_both_ends: bool) -> None:
         super().__init__()
         self.mesh = mesh
         self.first, self.rows = mesh.tensor.part(vocabulary)
         piece = Piece.whole(f"{name}.weight", vocabulary, width).narrow(0, self.first, self.rows)
-        placement = Placement((piece,), Init("normal", init_std))
-        self.declare("weight", replace(placement, copied_over=("tied",), summed_over=("tied",)) if tied else placement)
+        self.declare("weight", Placement((piece.copied("tied", True) if at_both_ends else piece,), init))
 
     def forward(self, tokens: Tensor, pad_id: int | None, dtype: torch.dtype) -> Tensor:
         # As in transformers, looking up the config's pad token sends its row no gradient.

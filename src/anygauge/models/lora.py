@@ -1,57 +1,83 @@
-"""Chooses what LoRA trains in a decoder, and freezes the rest."""
+"""Chooses what LoRA trains in a model, and freezes the rest."""
+
+from torch import nn
 
 from anygauge.job.errors import InputError, did_you_mean
 from anygauge.job.schema import LoraSection
-from anygauge.models.decoder import EMBEDDING, HEAD, Decoder
-from anygauge.models.layers import projections_of
+from anygauge.models.architecture import Names
+from anygauge.models.language_model import LanguageModel
+from anygauge.models.layers import Adaptable, adaptable_of
 from anygauge.parallel.placement import placed_parameters
 
 
-def unties_head(lora: LoraSection) -> bool:
+def unties_head(lora: LoraSection, names: Names) -> bool:
     """PEFT trains a copy of each module that it is given, so a tied embedding and head go their own ways."""
-    return _is_extra(EMBEDDING, lora) or _is_extra(HEAD, lora)
+    return _is_extra(names.embedding, lora) or _is_extra(names.head, lora)
 
 
-def check_names(whole: Decoder, lora: LoraSection) -> None:
+def check_names(whole: LanguageModel, lora: LoraSection) -> None:
     """On the whole model, since a pipeline stage lacks some of its modules."""
-    modules = [piece.module for _, placement in placed_parameters(whole) for piece in placement.pieces]
+    modules, tables = _whole_modules(whole), (whole.shape.names.embedding, whole.shape.names.head)
     for ending in lora.extra_modules:
         if not any(module.endswith(ending) for module in modules):
-            valid = list(dict.fromkeys([*map(short_name, modules), HEAD]))
+            valid = list(dict.fromkeys(map(short_name, (*modules, *tables))))
             raise InputError(
                 f"lora.extra_modules: this model has no module {ending!r}.{did_you_mean(ending, valid)}\n"
                 f"Its modules are {', '.join(valid)}."
             )
-    projections = [name for projection in projections_of(whole) for name in projection.widths]
+    projections = [name for each in adaptable_of(whole) for name in each.maps]
     valid = list(dict.fromkeys(map(short_name, projections)))
     for target in [] if lora.targets == "all" else lora.targets:
         if target not in valid:
-            hint = " Train it in full with lora.extra_modules." if EMBEDDING.endswith(target) or target == HEAD else ""
+            hint = (
+                " Train it in full with lora.extra_modules." if target in map(short_name, (*modules, *tables)) else ""
+            )
             raise InputError(
                 f"lora.targets: this model has no projection {target!r}.{hint or did_you_mean(target, valid)}\n"
                 f"Its projections are {', '.join(valid)}."
             )
         if any(short_name(name) == target and _is_extra(name, lora) for name in projections):
             raise InputError(f"{target} is in both lora.targets and lora.extra_modules. Keep it in one.")
-    if all(_is_extra(name, lora) for name in projections):
+    if not any(_targets(each, lora) for each in adaptable_of(whole)):
         raise InputError("lora.extra_modules covers every projection. To train all weights, remove the lora keys.")
 
 
-def apply_lora(model: Decoder, lora: LoraSection) -> None:
+def apply_lora(model: LanguageModel, lora: LoraSection) -> None:
+    """It leaves out the layers for multi-token prediction, which PEFT does not know."""
+    predictors = tuple(
+        f"{model.shape.names.layers}.{model.shape.depth + i}." for i in range(len(model.shape.predictors))
+    )
+    extra = {
+        module for module in _whole_modules(model) if _is_extra(module, lora) and not module.startswith(predictors)
+    }
     for parameter, placement in placed_parameters(model):
-        chosen = {_is_extra(piece.module, lora) for piece in placement.pieces}
+        chosen = {piece.module in extra for piece in placement.pieces}
         if len(chosen) > 1:
             together = ", ".join(short_name(piece.module) for piece in placement.pieces)
             raise InputError(f"lora.extra_modules: {together} are stored as one matrix. Name all of them or none.")
-        parameter.requires_grad_(chosen.pop())
-    for projection in projections_of(model):
-        names = [name for name in projection.widths if lora.targets == "all" or short_name(name) in lora.targets]
-        if names and not projection.weight.requires_grad:
-            projection.adapt(names, lora.rank, lora.alpha / lora.rank, lora.dropout)
+        parameter.requires_grad_(chosen.pop() and isinstance(parameter, nn.Parameter))
+    for each in adaptable_of(model):
+        if names := [name for name in _targets(each, lora) if not name.startswith(predictors)]:
+            each.adapt(names, lora.rank, lora.alpha / lora.rank, lora.dropout)
 
 
 def short_name(module: str) -> str:
     return module.rpartition(".")[2]
+
+
+def _targets(module: Adaptable, lora: LoraSection) -> list[str]:
+    named = (
+        name
+        for name in module.maps
+        if (module.in_all_targets if lora.targets == "all" else short_name(name) in lora.targets)
+    )
+    return [name for name in named if not _is_extra(name, lora)]
+
+
+def _whole_modules(model: nn.Module) -> list[str]:
+    """Those that PEFT can save by themselves."""
+    pieces = (piece for _, placement in placed_parameters(model) for piece in placement.pieces)
+    return list(dict.fromkeys(piece.module for piece in pieces if piece.name.endswith(".weight")))
 
 
 def _is_extra(module: str, lora: LoraSection) -> bool:

@@ -3,8 +3,46 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+from anygauge.parallel.mesh import Mesh
+
+UNTRAINED = -1
+
+
+@dataclass(frozen=True)
+class WholePack:
+    """A pack before the context ranks cut it. It stays on the host."""
+
+    tokens: NDArray[np.int64]
+    targets: NDArray[np.int64]  # each place's next token, if that is in the loss
+    real: NDArray[np.bool_]  # false for padding
+    positions: NDArray[np.int64]
+    lengths: tuple[int, ...]
+    places: NDArray[np.int64]  # [context ranks, the tokens of one]
+
+    def share(self, mesh: Mesh) -> "Pack":
+        mine, ring = self.places[mesh.context.rank], mesh.ring.size
+        trained = np.flatnonzero(self.targets[mine] != UNTRAINED)
+        return Pack(
+            tokens=torch.from_numpy(self.tokens[mine]),
+            positions=torch.from_numpy(self.positions[mine]),
+            offsets=torch.from_numpy((np.cumsum([0, *self.lengths]) // ring).astype(np.int32)),
+            lengths=tuple(length // ring for length in self.lengths),
+            trained=torch.from_numpy(trained),
+            targets=torch.from_numpy(self.targets[mine][trained]),
+            real_tokens=int(self.real[mine].sum()),
+            whole=self,
+        )
+
+    def ahead(self) -> Self:
+        """Each place takes the token and the target of the next one in its example."""
+        real = np.append(self.real[1:] & (self.positions[1:] > 0), False)
+        targets = np.where(real, np.roll(self.targets, -1), UNTRAINED)
+        return replace(self, tokens=np.roll(self.tokens, -1) * real, targets=targets, real=real)
 
 
 @dataclass(frozen=True)
@@ -18,11 +56,16 @@ class Pack:
     trained: Tensor  # [trained tokens]: the places whose next token is in the loss
     targets: Tensor  # [trained tokens]: those next tokens
     real_tokens: int
+    whole: WholePack
 
     def to(self, device: torch.device) -> Self:
-        def move(tensor: Tensor) -> Tensor:
-            # A copy from pageable memory would wait for the device.
-            return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-        tensors: dict[str, Any] = {name: move(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        tensors: dict[str, Any] = {
+            name: upload(value, device) for name, value in vars(self).items() if isinstance(value, Tensor)
+        }
         return replace(self, **tensors)
+
+
+def upload(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
+    """A copy from pageable memory would wait for the device."""
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -44,5 +44,10 @@ def _shift_right(x: Tensor, bits: int) -> Tensor:
 @functools.cache
 def _quantiles(init: Init, device: torch.device) -> Tensor:
     middles = (torch.arange(_QUANTILES, dtype=torch.float64) + 0.5) / _QUANTILES
-    values = torch.special.ndtri(middles) if init.kind == "normal" else 2 * middles - 1
-    return (values * init.scale).float().to(device)
+    if init.kind == "log_of_uniform":
+        values = (init.low + middles * (init.scale - init.low)).log()
+    elif init.kind == "softplus_is_log_uniform":
+        values = (init.low * (init.scale / init.low) ** middles).expm1().log()
+    else:
+        values = (torch.special.ndtri(middles) if init.kind == "normal" else 2 * middles - 1) * init.scale
+    return values.float().to(device)

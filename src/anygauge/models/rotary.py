@@ -81,6 +81,14 @@ class Rotary:
             return (1 + growth * scaling.mscale) / (1 + growth * scaling.mscale_all_dim)
         return 1 + growth
 
+    @property
+    def sharpness(self) -> float:
+        """DeepSeek's YaRN also scales whole scores, since only a part of its heads is rotated."""
+        scaling = self.scaling
+        if scaling.rope_type == "default" or not scaling.mscale_all_dim:
+            return 1.0
+        return (1 + 0.1 * math.log(max(scaling.factor, 1)) * scaling.mscale_all_dim) ** 2
+
     def _pair_with(self, turns: float, context: int) -> float:
         """The index of the pair that turns this often within the context."""
         return self.head_size / 2 * math.log(context / (2 * math.pi * turns), self.theta)

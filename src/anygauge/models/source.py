@@ -12,13 +12,13 @@ from anygauge.job.places import user_path
 RUN_RECORD = "run.json"
 RUN_MODEL = "model"
 
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "adapter_config.json",
     "base_model.json",
-    "tokenizer.json",
-    "tokenizer.model",
+    *_TOKENIZER_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -30,9 +30,10 @@ _SMALL_FILES = [
 
 @dataclass(frozen=True)
 class Source:
-    name: str  # the hub id, or the folder's absolute path
+    name: str  # the hub id, the preset, or the folder's absolute path
     folder: Path
     commit: str | None = None
+    config_file: str = "config.json"
 
     @classmethod
     def find(cls, name: str, key: str, revision: str | None = None) -> Self:
@@ -44,6 +45,8 @@ class Source:
                 raise InputError(f"{key}: the run in {name} has no model yet. Run its train command again.")
         if path.is_dir():
             return cls(str(path.resolve()), path.resolve())
+        if preset := presets().get(name):
+            return cls(name, preset.parent, config_file=preset.name)
         if path.exists():
             raise InputError(f"{key}: {name} is a file. Give the folder that holds it.")
         if name.startswith(("/", ".", "~")) or name.count("/") > 1:
@@ -51,17 +54,33 @@ class Source:
         folder = _download(name, key, revision, _SMALL_FILES)
         return cls(name, folder, folder.name)
 
+    @classmethod
+    def of_tokenizer(cls, name: str) -> Self:
+        path = user_path(name)
+        is_file = path.name in _TOKENIZER_FILES and path.is_file()
+        return cls.find(str(path.absolute().parent) if is_file else name, "model.tokenizer")
+
+    @property
+    def config(self) -> Path:
+        return self.folder / self.config_file
+
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file()
 
     @property
     def has_tokenizer(self) -> bool:
-        return self.has("tokenizer.json") or self.has("tokenizer.model")
+        return any(map(self.has, _TOKENIZER_FILES))
 
     def fetch(self, files: list[str], key: str) -> None:
         """Downloads those of the files that the hub has and the cache lacks."""
         if self.commit is not None and not all(map(self.has, files)):
             _download(self.name, key, self.commit, files, progress=sys.stderr.isatty())
+
+
+def presets() -> dict[str, Path]:
+    """Configs without weights. The tiny ones share a folder with a tokenizer that reads bytes."""
+    files = sorted(Path(__file__).with_name("presets").glob("*/*.json"))
+    return {file.stem: file for file in files if not file.stem.startswith("tokenizer")}
 
 
 def _download(name: str, key: str, revision: str | None, files: list[str], progress: bool = False) -> Path:
@@ -76,6 +95,7 @@ def _download(name: str, key: str, revision: str | None, files: list[str], progr
         problem = f"{name} has no revision {revision}. Check model.revision"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         problem = f"{name} is neither a folder nor a model on the hub. Check the name; log in for a private model"
+        problem += f". The presets are {', '.join(presets())}" if "/" not in name else ""
     except Exception as error:  # the hub's HTTP library, and with it the error types, differs between its versions
         problem = (
             f"{name} is not a folder, and could not be downloaded ({first_line(error)}).\n"

@@ -2,14 +2,17 @@
 
 A rank arrives with a stretch of its ring position's tokens and all its heads. Ulysses trades that for all those tokens
 and a share of the heads; the ring then brings round the other positions' keys.
+
+Sparse attention and the scan can't go round a ring, and treat both kinds of rank as one group.
 """
 
 import math
 
 from torch import Tensor
 
-from anygauge.kernels.attention import packed_attention
-from anygauge.parallel.collectives import all_to_all, paired
+from anygauge.kernels.attention import packed_attention, with_one_head_size
+from anygauge.kernels.permutation import Permutation
+from anygauge.parallel.collectives import all_gather, all_to_all, paired, reduce_scatter
 from anygauge.parallel.mesh import Group, Mesh
 from anygauge.parallel.ring import ring_attention
 
@@ -25,7 +28,7 @@ def context_attention(
             _exchange(x.unflatten(1, (ulysses.size, -1)).transpose(0, 1), ulysses).flatten(0, 1) for x in (q, k, v)
         )
     if mesh.ring.size > 1:
-        mixed = ring_attention(q, k, v, offsets, lengths, window, mesh.ring)
+        mixed = ring_attention(*with_one_head_size(q, k, v), offsets, lengths, window, mesh.ring)[..., : v.shape[-1]]
     else:
         # As a view, v would keep the unrotated q and k alive until the backward pass.
         mixed = packed_attention(q, k, v.contiguous(), offsets, lengths, window)
@@ -34,6 +37,23 @@ def context_attention(
     return mixed
 
 
+def all_tokens(x: Tensor, order: Permutation | None, mesh: Mesh) -> Tensor:
+    """The rows of every context rank, in the pack's own order."""
+    gathered = paired(x, mesh.context, all_gather, reduce_scatter)
+    return gathered if order is None else order.spread(gathered)
+
+
+def trade_tokens(x: Tensor, order: Permutation | None, mesh: Mesh) -> Tensor:
+    """[own tokens, ranks, width] to this rank's [all tokens, width], in the pack's own order."""
+    received = _exchange(x.transpose(0, 1), mesh.context).flatten(0, 1)
+    return received if order is None else order.spread(received)
+
+
+def trade_back(x: Tensor, order: Permutation | None, mesh: Mesh) -> Tensor:
+    x = x if order is None else order.collect(x)
+    return _exchange(x.unflatten(0, (mesh.context.size, -1)), mesh.context).transpose(0, 1)
+
+
 def _exchange(x: Tensor, group: Group) -> Tensor:
-    """[ranks, tokens, heads, size]: entry i goes to rank i, and is replaced by what that rank sent."""
+    """[ranks, ...]: entry i goes to rank i, and is replaced by what that rank sent."""
     return paired(x, group, all_to_all, all_to_all)

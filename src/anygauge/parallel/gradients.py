@@ -1,11 +1,13 @@
 """What FSDP2 can't know of the gradients: which are still partial, and which copies to count in the norm."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from anygauge.parallel.collectives import all_reduce
 from anygauge.parallel.mesh import Mesh
-from anygauge.parallel.placement import Placed, local
+from anygauge.parallel.placement import Piece, Placed, local
 
 
 def finished_gradients(trained: Placed, mesh: Mesh) -> list[Tensor]:
@@ -15,19 +17,14 @@ def finished_gradients(trained: Placed, mesh: Mesh) -> list[Tensor]:
         gradients.append(torch.zeros_like(local(parameter)) if parameter.grad is None else local(parameter.grad))
         parameter.grad = None
     for name in ("tensor", "tied"):
-        group = getattr(mesh, name)
-        partial = [each for each, (_, placed) in zip(gradients, trained, strict=True) if name in placed.summed_over]
-        if partial and group.size > 1:
-            summed = all_reduce(torch.cat([each.flatten() for each in partial]), group)
-            for each, values in zip(partial, summed.split([each.numel() for each in partial]), strict=True):
-                each.copy_(values.view_as(each))
+        if getattr(mesh, name).size > 1:
+            _sum_over(name, gradients, trained, mesh)
     return gradients
 
 
 def squared_norm(gradients: list[Tensor], trained: Placed, mesh: Mesh, device: torch.device) -> Tensor:
     """This rank's term of the whole model's, in fp64."""
-    pairs = zip(gradients, trained, strict=True)
-    counted = [each for each, (_, placement) in pairs if placement.is_first_copy(mesh) and each.numel()]
+    counted = gradients if mesh.world.size == 1 else _views(gradients, trained, lambda piece: piece.is_first_copy(mesh))
     if not counted:
         return torch.zeros((), dtype=torch.float64, device=device)
     if counted[0].is_cpu:  # row by row: one running fp32 sum over millions of elements loses digits
@@ -35,3 +32,15 @@ def squared_norm(gradients: list[Tensor], trained: Placed, mesh: Mesh, device: t
     else:
         norms = torch.stack(torch._foreach_norm(counted))
     return norms.double().square().sum().to(device)
+
+
+def _sum_over(group: str, gradients: list[Tensor], trained: Placed, mesh: Mesh) -> None:
+    if partial := _views(gradients, trained, lambda piece: group in piece.summed_over):
+        summed = all_reduce(torch.cat([each.flatten() for each in partial]), getattr(mesh, group))
+        for each, values in zip(partial, summed.split([each.numel() for each in partial]), strict=True):
+            each.copy_(values.view_as(each))
+
+
+def _views(gradients: list[Tensor], trained: Placed, wanted: Callable[[Piece], bool]) -> list[Tensor]:
+    pairs = zip(gradients, trained, strict=True)
+    return [view for gradient, (_, placement) in pairs for view in placement.views(gradient, wanted)]

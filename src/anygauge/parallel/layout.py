@@ -17,13 +17,12 @@ _SUGGESTIONS = 3
 
 class Sizes(Protocol):
     @property
-    def heads(self) -> int: ...
+    def depth(self) -> int: ...
     @property
-    def kv_heads(self) -> int: ...
-    @property
-    def layers(self) -> int: ...
+    def experts(self) -> int: ...
     @property
     def head_cost_in_layers(self) -> float: ...
+    def broken_rule(self, layout: "Layout") -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,8 @@ class Layout:
     ring: int = 1
     tensor: int = 1
     pipeline: int = 1
+    expert: int = 1  # adds no ranks
+    has_experts: bool = False
     sequence: bool = False
     schedule: str = "1f1b"
     stage_layers: tuple[int, ...] = ()  # stage i runs on pipeline rank i % pipeline
@@ -53,6 +54,15 @@ class Layout:
     @property
     def weight_shards(self) -> int:
         return self.shard * self.context_ranks
+
+    @property
+    def expert_shards(self) -> int:
+        """The ranks of one replica that hold the same experts, and divide them through FSDP2."""
+        return self.weight_shards * self.tensor // self.expert if self.has_experts else 1
+
+    @property
+    def uses_fsdp(self) -> bool:
+        return self.replicate * self.weight_shards * self.expert_shards > 1
 
     @property
     def postpones_gradients(self) -> bool:
@@ -75,13 +85,15 @@ class Layout:
 
     def __str__(self) -> str:
         parts = [f"{name} {getattr(self, name)}" for name in DIMENSIONS if getattr(self, name) > 1]
-        return " x ".join(parts) + (" with sequence parallelism" if self.sequence else "")
+        sequence = " with sequence parallelism" if self.sequence else ""
+        return " x ".join(parts) + sequence + (f", experts over {self.expert}" if self.expert > 1 else "")
 
 
 def choose_layout(asked: ParallelSection, ranks: int, model: Sizes, seq_len: int) -> Layout:
     """Ranks that the job leaves open go to `shard`, or to `replicate` if only that is `auto`."""
     fixed = {name: getattr(asked, name) for name in DIMENSIONS if getattr(asked, name) != "auto"}
     layout = Layout(**fixed, sequence=asked.sequence and asked.tensor > 1, schedule=asked.pipeline_schedule)
+    layout = replace(layout, expert=asked.expert, has_experts=model.experts > 0)
     if open_name := next((name for name in ("shard", "replicate") if name not in fixed), None):
         layout = replace(layout, **{open_name: max(1, ranks // layout.ranks)})  # type: ignore[arg-type]
     if layout.ranks != ranks:
@@ -89,20 +101,28 @@ def choose_layout(asked: ParallelSection, ranks: int, model: Sizes, seq_len: int
         named = " x ".join(f"{name} {size}" for name, size in fixed.items() if size > 1) or "shard 1 x replicate 1"
         multiple = "a multiple of " if open_name else ""
         rule = f"{named} needs {multiple}{needed} ranks, and the job has {ranks}"
-        raise _refusal(rule, layout, ranks, model, seq_len, f"launch.procs={needed}")
+        works = not _broken_rule(layout, model, seq_len)
+        raise _refusal(rule, layout, ranks, model, seq_len, f"launch.procs={needed}" if works else "")
     if broken := _broken_rule(layout, model, seq_len):
-        raise _refusal(broken, layout, ranks, model, seq_len)
+        more = math.lcm(layout.weight_shards * layout.tensor, layout.expert) // (layout.weight_shards * layout.tensor)
+        larger = replace(layout, shard=layout.shard * more) if open_name == "shard" else layout
+        works = not _broken_rule(larger, model, seq_len)
+        raise _refusal(broken, layout, ranks, model, seq_len, f"launch.procs={larger.ranks}" if works else "")
     return replace(layout, stage_layers=_stage_layers(asked.stage_layers, layout, model))
 
 
 def _broken_rule(layout: Layout, model: Sizes, seq_len: int) -> str | None:
-    if model.kv_heads % layout.tensor:
-        return f"tensor ({layout.tensor}) must divide the model's {model.kv_heads} key-value heads"
-    if model.heads % (layout.tensor * layout.ulysses):
-        return f"tensor x ulysses ({layout.tensor * layout.ulysses}) must divide the model's {model.heads} heads"
+    if broken := model.broken_rule(layout):
+        return broken
+    if layout.expert > 1 and not model.experts:
+        return f"expert ({layout.expert}) needs a mixture of experts, which this model is not"
+    if model.experts % layout.expert:
+        return f"expert ({layout.expert}) must divide the model's {model.experts} experts"
+    if (among := layout.weight_shards * layout.tensor) % layout.expert:
+        return f"expert ({layout.expert}) must divide shard x ulysses x ring x tensor ({among})"
     stages = layout.pipeline * (2 if layout.schedule == "interleaved" and layout.pipeline > 1 else 1)
-    if stages > model.layers:
-        return f"the pipeline's {stages} stages each need one of the model's {model.layers} layers"
+    if stages > model.depth:
+        return f"the pipeline's {stages} stages each need one of the model's {model.depth} layers"
     if seq_len < layout.pack_multiple:
         return f"data.seq_len ({seq_len}) must be at least the {layout.pack_multiple} parts that a sequence is cut into"
     return None
@@ -110,17 +130,17 @@ def _broken_rule(layout: Layout, model: Sizes, seq_len: int) -> str | None:
 
 def _stage_layers(asked: list[int] | None, layout: Layout, model: Sizes) -> tuple[int, ...]:
     if layout.pipeline == 1:  # a job written for a pipeline also runs without one
-        return (model.layers,)
+        return (model.depth,)
     if asked is None:
-        twice = layout.schedule != "1f1b" and 2 * layout.pipeline <= model.layers
+        twice = layout.schedule != "1f1b" and 2 * layout.pipeline <= model.depth
         return _balanced(layout.pipeline * (2 if twice else 1), model)
     per_rank, rest = divmod(len(asked), layout.pipeline)
     fits = {"1f1b": per_rank == 1, "interleaved": per_rank > 1, "zero_bubble": per_rank > 0}[layout.schedule]
-    if sum(asked) != model.layers or rest or not fits:
+    if sum(asked) != model.depth or rest or not fits:
         count = {"1f1b": "one stage", "interleaved": "two or more stages", "zero_bubble": "as many stages"}
         example = ",".join(map(str, _stage_layers(None, layout, model)))
         raise InputError(
-            f"parallel.stage_layers must add up to the model's {model.layers} layers, with {count[layout.schedule]} "
+            f"parallel.stage_layers must add up to the model's {model.depth} layers, with {count[layout.schedule]} "
             f"for each of the {layout.pipeline} pipeline ranks.\nLeave it out, or try parallel.stage_layers={example}."
         )
     return tuple(asked)
@@ -129,21 +149,21 @@ def _stage_layers(asked: list[int] | None, layout: Layout, model: Sizes) -> tupl
 def _balanced(stages: int, model: Sizes) -> tuple[int, ...]:
     """The last stage also runs the head, so it may get fewer layers."""
     layers = [1] * stages
-    for _ in range(model.layers - stages):
+    for _ in range(model.depth - stages):
         costs = [*layers[:-1], layers[-1] + model.head_cost_in_layers]
         layers[min(reversed(range(stages)), key=costs.__getitem__)] += 1
     return tuple(layers)
 
 
-def _refusal(rule: str, asked: Layout, ranks: int, model: Sizes, seq_len: int, more_ranks: str = "") -> InputError:
+def _refusal(rule: str, asked: Layout, ranks: int, model: Sizes, seq_len: int, more_ranks: str) -> InputError:
     def distance(layout: Layout) -> tuple[float, int]:
-        steps = sum(abs(math.log(getattr(layout, name) / getattr(asked, name))) for name in _SPLITS)
+        steps = sum(abs(math.log(getattr(layout, name) / getattr(asked, name))) for name in (*_SPLITS, "expert"))
         return round(steps, 6), -layout.data_ranks
 
-    options = [more_ranks] if more_ranks and not _broken_rule(asked, model, seq_len) else []
+    options = [more_ranks] if more_ranks else []
     working = (layout for layout in _layouts(asked, ranks) if not _broken_rule(layout, model, seq_len))
     for layout in sorted(working, key=distance)[:_SUGGESTIONS]:
-        changed = [name for name in DIMENSIONS if getattr(layout, name) != getattr(asked, name)]
+        changed = [name for name in (*DIMENSIONS, "expert") if getattr(layout, name) != getattr(asked, name)]
         options.append(" ".join(f"parallel.{name}={getattr(layout, name)}" for name in changed))
     listed = "".join(f"\n  {option}" for option in options[:_SUGGESTIONS])
     return InputError(f"This layout is impossible: {rule}. The nearest that work:{listed}")
@@ -156,4 +176,5 @@ def _layouts(asked: Layout, ranks: int) -> Iterator[Layout]:
         if not rest:
             replicate = asked.replicate if data_ranks % asked.replicate == 0 else 1
             split = replace(asked, tensor=tensor, ulysses=ulysses, ring=ring, pipeline=pipeline)
-            yield replace(split, replicate=replicate, shard=data_ranks // replicate)
+            for expert in (size for size in divisors if size <= asked.expert):
+                yield replace(split, replicate=replicate, shard=data_ranks // replicate, expert=expert)

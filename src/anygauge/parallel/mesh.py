@@ -1,7 +1,7 @@
 """One rank's place in a layout, and its groups."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
@@ -31,12 +31,17 @@ _GROUPS = {
     "tensor": ("tensor",),
     "ulysses": ("ulysses",),
     "ring": ("ring",),
+    "context": ("ring", "ulysses"),
     "pipeline": ("pipeline",),
     "replicate": ("replicate",),
     "weight_shards": ("shard", "ring", "ulysses"),
     "data": ("replicate", "shard"),
     "world": DIMENSIONS,
+    "expert": ("expert",),
+    "expert_shards": ("expert_shards",),
 }
+# The same ranks, as the routed experts see them.
+_EXPERT_DIMENSIONS = ("pipeline", "replicate", "expert_shards", "expert")
 
 
 @dataclass
@@ -47,13 +52,16 @@ class Mesh:
     tensor: Group
     ulysses: Group
     ring: Group
+    context: Group
     pipeline: Group
     replicate: Group
     weight_shards: Group
     data: Group
     world: Group
+    expert: Group
+    expert_shards: Group
     tied: Group  # the first and the last pipeline rank, which each hold a tied embedding
-    fsdp: "DeviceMesh | None" = None
+    fsdp: "dict[str, DeviceMesh]" = field(default_factory=dict)  # by the group that it shards over
 
     @classmethod
     def of(cls, layout: Layout, rank: int = 0) -> Self:
@@ -72,31 +80,31 @@ class Mesh:
         def join(members: torch.Tensor) -> Any:
             return dist.new_subgroups_by_enumeration(members.tolist(), timeout)[0]
 
-        uses_fsdp = layout.replicate * layout.weight_shards > 1 or offloads
+        sharded = ["weight_shards", *["expert_shards"] * layout.has_experts] if layout.uses_fsdp or offloads else []
         for name, dimensions in _GROUPS.items():
             group = getattr(self, name)
-            if name != "data" and (group.size > 1 or (name == "weight_shards" and uses_fsdp)):
+            if name != "data" and (group.size > 1 or name in sharded):
                 group.handle = join(_members(layout, dimensions))
         if layout.pipeline > 1:
             self.tied.handle = join(_members(layout, ("pipeline",))[:, [0, -1]])
-        if uses_fsdp:
-            self.fsdp = self._fsdp_mesh(device)
+        self.fsdp = {name: self._fsdp_mesh(name, device) for name in sharded}
 
-    def _fsdp_mesh(self, device: torch.device) -> "DeviceMesh":
+    def _fsdp_mesh(self, shards: str, device: torch.device) -> "DeviceMesh":
         from torch.distributed.device_mesh import DeviceMesh
 
         if self.replicate.size == 1:
-            return DeviceMesh.from_group(self.weight_shards.handle, device.type)
-        members = _members(self.layout, ("replicate", *_GROUPS["weight_shards"]))
+            return DeviceMesh.from_group(getattr(self, shards).handle, device.type)
+        members = _members(self.layout, ("replicate", *_GROUPS[shards]))
         mine = members[(members == self.world.rank).any(1)].view(self.replicate.size, -1)
-        handles = [self.replicate.handle, self.weight_shards.handle]
+        handles = [self.replicate.handle, getattr(self, shards).handle]
         return DeviceMesh.from_group(handles, device.type, mine, mesh_dim_names=("replicate", "shard"))
 
 
 def _members(layout: Layout, dimensions: tuple[str, ...]) -> torch.Tensor:
     """[groups, members]: the ranks that differ only along these dimensions."""
-    grid = torch.arange(layout.ranks).view([getattr(layout, name) for name in DIMENSIONS])
-    axes = [DIMENSIONS.index(name) for name in dimensions]
+    names = DIMENSIONS if set(dimensions) <= set(DIMENSIONS) else _EXPERT_DIMENSIONS
+    grid = torch.arange(layout.ranks).view([-1, *(getattr(layout, name) for name in names)])
+    axes = [1 + names.index(name) for name in dimensions]
     return grid.movedim(axes, list(range(-len(axes), 0))).reshape(-1, math.prod(grid.shape[axis] for axis in axes))
 
 

@@ -5,7 +5,7 @@ tensors along its first dimension. Initialisation, loading, LoRA, checkpoints an
 of them knows what is fused or which process holds what.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -19,12 +19,18 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Piece:
-    """A box within a logical tensor."""
+    """A box within a logical tensor.
+
+    `copied_over` names the mesh's groups whose ranks hold this same box. `summed_over` names those of them in which
+    each rank computes only a part of its gradient. The groups that FSDP2 reduces over are in neither.
+    """
 
     name: str
     full_shape: Shape
     start: Shape
     shape: Shape
+    copied_over: tuple[str, ...] = ()
+    summed_over: tuple[str, ...] = ()
 
     @classmethod
     def whole(cls, name: str, *shape: int) -> Self:
@@ -37,6 +43,14 @@ class Piece:
     @property
     def module(self) -> str:
         return self.name.rpartition(".")[0]
+
+    def copied(self, group: str, partial_gradient: bool) -> Self:
+        summed_over = (*self.summed_over, group) if partial_gradient else self.summed_over
+        return replace(self, copied_over=(*self.copied_over, group), summed_over=summed_over)
+
+    def is_first_copy(self, mesh: Mesh) -> bool:
+        """Of the ranks that hold this box, one counts it in the gradient norm and saves it."""
+        return all(getattr(mesh, group).rank == 0 for group in ("replicate", *self.copied_over))
 
     def narrow(self, dimension: int, start: int, size: int) -> Self:
         """A part of this box, with `start` counted from the box's own."""
@@ -56,22 +70,21 @@ class Piece:
 
 @dataclass(frozen=True)
 class Init:
-    """The distribution of a new tensor. `scale` is its deviation, its bound or its value."""
+    """The distribution of a new tensor. `scale` is its deviation, its upper bound or its value.
 
-    kind: Literal["normal", "uniform", "constant"]
+    `log_of_uniform` is the logarithm of a number between `low` and `scale`. `softplus_is_log_uniform` is a number whose
+    softplus lies between them, evenly on a logarithmic scale.
+    """
+
+    kind: Literal["normal", "uniform", "constant", "log_of_uniform", "softplus_is_log_uniform"]
     scale: float
+    low: float = 0.0
 
 
 @dataclass(frozen=True)
 class Placement:
-    """`copied_over` names the mesh's groups whose ranks hold these same pieces. `summed_over` names those of them in
-    which each rank computes only a part of the gradient. The data-parallel groups are FSDP2's, and are in neither.
-    """
-
     pieces: tuple[Piece, ...]
     init: Init
-    copied_over: tuple[str, ...] = ()
-    summed_over: tuple[str, ...] = ()
 
     @property
     def shape(self) -> Shape:
@@ -92,9 +105,11 @@ class Placement:
             first += piece.shape[0]
         return replace(self, pieces=tuple(kept))
 
-    def is_first_copy(self, mesh: Mesh) -> bool:
-        """Of the ranks that hold these pieces, one counts them in the gradient norm and saves them."""
-        return all(getattr(mesh, group).rank == 0 for group in ("replicate", *self.copied_over))
+    def views(self, stored: Tensor, wanted: Callable[[Piece], bool]) -> list[Tensor]:
+        """Those of the wanted pieces; in the usual case, all of them as one."""
+        if self.pieces and all(map(wanted, self.pieces)):
+            return [stored]
+        return [view for piece, view in self.split(stored) if wanted(piece)]
 
 
 def local(stored: Tensor) -> Tensor:
@@ -115,18 +130,44 @@ class PlacedModule(nn.Module):
         self.placements[name] = placement
         setattr(self, name, nn.Parameter(torch.empty(placement.shape, device="meta")))
 
+    def declare_state(self, name: str, placement: Placement) -> None:
+        """Values that training changes by a rule of their own. They are fp32, and whole on every rank."""
+        self.placements[name] = placement
+        self.register_buffer(name, torch.empty(placement.shape, dtype=torch.float32, device="meta"))
 
-Placed = list[tuple[nn.Parameter, Placement]]
+
+class ExpertModule(nn.Module):
+    """Marks the parameters that expert parallelism divides. FSDP2 shards them over other ranks than the rest."""
+
+
+Placed = list[tuple[Tensor, Placement]]
+
+
+def placements_of(module: nn.Module) -> dict[str, Placement]:
+    """A module of another library has them too, if it has been given the attribute."""
+    return vars(module).get("placements", {})
 
 
 def placed_parameters(model: nn.Module) -> Placed:
-    modules = (module for module in model.modules() if isinstance(module, PlacedModule))
-    return [(getattr(module, name), placement) for module in modules for name, placement in module.placements.items()]
+    """With any state."""
+    return [(getattr(each, name), placed) for each in model.modules() for name, placed in placements_of(each).items()]
 
 
 def trained_parameters(model: nn.Module) -> Placed:
     return [(parameter, placement) for parameter, placement in placed_parameters(model) if parameter.requires_grad]
 
 
+def trained_state(model: nn.Module) -> Placed:
+    """The state of the modules whose parameters train."""
+    return [
+        (state, placements_of(module)[name])
+        for module in model.modules()
+        for name, state in module.named_buffers(recurse=False)
+        if name in placements_of(module) and any(each.requires_grad for each in module.parameters(recurse=False))
+    ]
+
+
 def trained_shapes(model: nn.Module) -> dict[str, Shape]:
-    return {piece.name: piece.full_shape for _, placement in trained_parameters(model) for piece in placement.pieces}
+    """What a checkpoint holds."""
+    placed = trained_parameters(model) + trained_state(model)
+    return {piece.name: piece.full_shape for _, placement in placed for piece in placement.pieces}

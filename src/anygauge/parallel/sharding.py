@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anygauge.parallel.mesh import Mesh
-from anygauge.parallel.placement import PlacedModule
+from anygauge.parallel.mesh import Group, Mesh
+from anygauge.parallel.placement import ExpertModule, placements_of
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,10 @@ def materialise(
     dtype: torch.dtype,
 ) -> None:
     """Give a meta model unfilled storage for this rank's pieces. Trained ones are fp32, or updates would round away."""
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            if not parameter.requires_grad:
-                setattr(module, name, nn.Parameter(parameter.to(dtype), requires_grad=False))
-    if mesh.fsdp is not None:
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype)
+    if mesh.fsdp:
         _shard(model, layers, mesh, sharding, device, dtype)
 
     def storage(meta: Tensor) -> Tensor:
@@ -44,7 +43,7 @@ def materialise(
 
 def set_last_backward(model: nn.Module, mesh: Mesh, sharding: Sharding, last: bool) -> None:
     """Between the micro-batches of a step, as little as memory allows is sent."""
-    if mesh.fsdp is not None:
+    if mesh.fsdp:
         root: Any = model
         root.set_is_last_backward(last)
         root.set_reshard_after_backward(last or sharding.full)
@@ -72,24 +71,31 @@ def _shard(
     # Postponed weight gradients bypass FSDP2's hooks, and would pile up in the type that the weights are gathered in.
     gathered_dtype = None if mesh.layout.postpones_gradients else dtype
     options: dict[str, Any] = {
-        "mesh": mesh.fsdp,
         "mp_policy": MixedPrecisionPolicy(gathered_dtype, torch.float32, cast_forward_inputs=False),
         "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if sharding.offloads else OffloadPolicy(),
         "ignored_params": set() if sharding.full else {each for each in model.parameters() if not each.requires_grad},
     }
-    # The root's own weights include the head, which the backward pass needs at once.
-    for unit in (*layers, model):
-        sharded = fully_shard(unit, reshard_after_forward=sharding.full and unit is not model, **options)
+    apart = [each for each in model.modules() if isinstance(each, ExpertModule)]
+    placed: set[nn.Module] = set()
+    for unit in (*apart, *layers, model):
+        name = "expert_shards" if unit in apart else "weight_shards"
+        # The root's own weights include the head, which the backward pass needs at once.
+        reshards = sharding.full and unit is not model
+        sharded = fully_shard(unit, mesh=mesh.fsdp[name], reshard_after_forward=reshards, **options)
         # The loss is already divided by the step's tokens. gloo can sum, but not scale as it sums.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
-    shards = mesh.weight_shards
-    for module in model.modules():
-        if isinstance(module, PlacedModule):
-            for name, placement in module.placements.items():
-                if _is_sharded(getattr(module, name)):
-                    size = math.ceil(placement.shape[0] / shards.size)  # FSDP2 cuts as torch.chunk does
-                    module.placements[name] = placement.rows(shards.rank * size, (shards.rank + 1) * size)
+        for module in set(unit.modules()) - placed:
+            _keep_own_rows(module, getattr(mesh, name))
+            placed.add(module)
+
+
+def _keep_own_rows(module: nn.Module, shards: Group) -> None:
+    placements = placements_of(module)
+    for name, placement in placements.items():
+        if _is_sharded(getattr(module, name)):
+            size = math.ceil(placement.shape[0] / shards.size)  # FSDP2 cuts as torch.chunk does
+            placements[name] = placement.rows(shards.rank * size, (shards.rank + 1) * size)
 
 
 def _is_sharded(parameter: Tensor) -> bool:

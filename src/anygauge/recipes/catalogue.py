@@ -1,5 +1,33 @@
-"""The recipes by name."""
+"""The recipes by the names that the commands take."""
+
+from anygauge import recipes
+from anygauge.job.errors import InputError, did_you_mean
+from anygauge.job.schema import Job
+
+_KINDS = ("pretrain", "finetune")
+
+
+def looks_like_a_recipe(name: str) -> bool:
+    return name in recipes.__all__ or (name.rpartition(".")[2] in _KINDS and "/" not in name)
+
+
+def recipe_job(name: str) -> Job:
+    if name not in (known := [f"{module}.{kind}" for module in recipes.__all__ for kind in _KINDS]):
+        raise InputError(
+            f"{name} is neither a file nor a recipe.{did_you_mean(name, known)} `anygauge recipes` lists them."
+        )
+    module, _, kind = name.partition(".")
+    job: Job = getattr(getattr(recipes, module), f"{kind}_recipe")()
+    return job
 
 
 def descriptions() -> dict[str, str]:
-    return {}
+    listed = {}
+    for module in recipes.__all__:
+        for kind in _KINDS:
+            job, title = recipe_job(f"{module}.{kind}"), getattr(recipes, module).__doc__.rstrip(".")
+            start = "from random weights" if kind == "pretrain" else f"from {job.model.source}"
+            listed[f"{module}.{kind}"] = (
+                f"{title} {start}, on {job.data.train}; {job.launch.nodes} x {job.launch.procs} ranks"
+            )
+    return listed

@@ -1,5 +1,6 @@
-"""Talking to a model: one token at a time, over a KV cache that carries from turn to turn."""
+"""Talking to a model: one token at a time, over a cache that carries from turn to turn."""
 
+import math
 import os
 from collections.abc import Iterator
 from os.path import commonprefix
@@ -10,7 +11,7 @@ from anygauge.data.formats import Conversation, Message, RowError
 from anygauge.devices.device import choose_compute
 from anygauge.job.errors import InputError
 from anygauge.job.schema import LaunchSection
-from anygauge.models.attention import KvCache
+from anygauge.models.cache import Cache
 from anygauge.serving.saved_model import SavedModel
 from anygauge.training.model_folder import stop_ids
 
@@ -35,7 +36,7 @@ class Chat:
         self._model = saved.load(choose_compute(LaunchSection(), "auto"))
         self._max_tokens, self._temperature = max_tokens, temperature
         self._conversation: Conversation = [Message("system", system)] if system else []
-        self._cache = KvCache()
+        self._cache = Cache()
         self._cached_ids: list[int] = []
 
     def ask(self, text: str) -> str:
@@ -53,6 +54,8 @@ class Chat:
         for token in self._generate(prompt):
             ids.append(token)
             whole = self._tokenizer.decode(ids).rstrip("\ufffd")  # the rest of that character is still to come
+            if not shown and self._template.name == "plain" and self._tokenizer.chat_template and whole[:1] == " ":
+                lead = shown = 1  # the template's space, which the next prompt adds again
             if len(whole) > shown:
                 yield whole[shown:]
                 shown = len(whole)
@@ -70,16 +73,16 @@ class Chat:
                 ids = self._template.prompt(conversation)
             except RowError as error:
                 raise InputError(f"Can't build the prompt: {error}.") from None
-        if len(ids) >= (limit := self._model.shape.max_positions):
+        if len(ids) >= (limit := self._model.shape.max_positions or math.inf):
             raise InputError(f"The conversation has {len(ids):,} tokens and the model takes {limit:,}. Start anew.")
         return ids
 
     @torch.no_grad()
     def _generate(self, prompt: list[int]) -> Iterator[int]:
         model = self._model
-        known = min(len(commonprefix([self._cached_ids, prompt])), len(prompt) - 1)
-        self._cache.length, self._cached_ids, new = known, prompt[:known], prompt[known:]
-        for _ in range(min(self._max_tokens, model.shape.max_positions - len(prompt))):
+        known = self._cache.keep(min(len(commonprefix([self._cached_ids, prompt])), len(prompt) - 1))
+        self._cached_ids, new, limit = prompt[:known], prompt[known:], model.shape.max_positions
+        for _ in range(min(self._max_tokens, limit - len(prompt)) if limit else self._max_tokens):
             logits = model.next_logits(torch.tensor(new, device=model.device), self._cache)
             self._cached_ids += new
             if self._temperature:

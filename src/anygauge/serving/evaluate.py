@@ -12,12 +12,12 @@ from anygauge.job.load import Overrides, build_job, parse_overrides
 from anygauge.job.places import user_path
 from anygauge.job.schema import Job
 from anygauge.serving.saved_model import SavedModel
+from anygauge.training.data_summary import warn_of_cut_rows
 from anygauge.training.engine import Engine
 from anygauge.training.evaluation import Score, score, some_batches
-from anygauge.training.inputs import TRAINING_DATA, data_reader
+from anygauge.training.inputs import TRAINING_DATA, check_lengths, data_reader
 from anygauge.training.memory import fastest_tokens
 from anygauge.training.reporter import Reporter
-from anygauge.training.summary import warn_of_cut_rows
 
 _KEYS = (
     "data.val",
@@ -39,6 +39,7 @@ def evaluate(name: str, overrides: Overrides, reporter: Reporter) -> dict[str, S
     saved = SavedModel.find(name)
     job = _job(name, record, overrides)
     datasets = _held_out(job, record, saved, reporter)
+    check_lengths(datasets, saved.blueprint)
     compute = choose_compute(job.launch, job.train.precision)
     for note in compute.notes:
         reporter.note(note)

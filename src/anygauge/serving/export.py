@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from anygauge.checkpoint.hugging_face import write_model
 from anygauge.devices.device import DTYPES
 from anygauge.job.errors import InputError
 from anygauge.job.places import atomic_folder, new_files
+from anygauge.models.layers import adaptable_of
+from anygauge.parallel.placement import placed_parameters
 from anygauge.serving.saved_model import SavedModel
 from anygauge.training.model_folder import MODEL_CARD, eos_id, write_tokenizer
 from anygauge.training.reporter import Reporter
@@ -33,11 +35,11 @@ def export(name: str, out: Path, dtype_name: str, reporter: Reporter) -> Export:
         raise InputError(f"Can't export as {dtype_name!r}. Choose one of {', '.join(DTYPES)}.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists. Remove it or choose another folder.")
-    saved = SavedModel.find(name)
+    saved = SavedModel.find(name).with_predictors()
     template = saved.template() if saved.blueprint.tokenizer_source.has_tokenizer else None
     merge = _Merge(saved, DTYPES[dtype_name])
     with new_files(out) if out.exists() else atomic_folder(out) as draft:
-        write_model(draft, saved.blueprint, saved.model, merge.tensors(), merge.dtype, eos_id(template))
+        write_model(draft, saved.weights, merge.tensors(), merge.dtype, eos_id(template))
         if template is not None:
             write_tokenizer(draft, saved.blueprint, template, template.tokenizer.chat_template)
         if saved.source.has(MODEL_CARD):
@@ -56,7 +58,10 @@ def export(name: str, out: Path, dtype_name: str, reporter: Reporter) -> Export:
 class _Merge:
     def __init__(self, saved: SavedModel, dtype: torch.dtype) -> None:
         self._saved, self.dtype = saved, dtype
-        self._tensors = saved.weights.logical_tensors()
+        self._tensors = saved.weights.published_tensors()
+        placed = placed_parameters(saved.model)
+        self._state = {each.pieces[0].name for tensor, each in placed if not isinstance(tensor, nn.Parameter)}
+        self._transposed = {name for each in adaptable_of(saved.model) if each.transposed for name in each.maps}
         self._error_squared = self._update_squared = 0.0
 
     @property
@@ -68,7 +73,8 @@ class _Merge:
             if ".lora_" in name:
                 continue
             exact, update = self._merged(name)
-            rounded = exact.to(self.dtype)
+            # Rounded, a router's bias would choose other experts.
+            rounded = exact if name in self._state else exact.to(self.dtype)
             if rounded.isinf().any():
                 raise InputError(f"{name} has values too large for {self.dtype}. Export as bf16 or fp32.")
             if update is not None:
@@ -87,7 +93,8 @@ class _Merge:
         if f"{module}.lora_A.weight" not in self._tensors:
             return weight, None
         update = self._read(f"{module}.lora_B.weight") @ self._read(f"{module}.lora_A.weight")
-        return weight.add_(update.mul_(lora.alpha / lora.rank)), update
+        update.mul_(lora.alpha / lora.rank)
+        return weight.add_(update.T if module in self._transposed else update), update
 
     def _read(self, name: str, with_adapter: bool = True) -> Tensor:
         return self._saved.weights.read(self._tensors[name], with_adapter)

@@ -1,6 +1,6 @@
 """Opens what a user points `chat`, `eval` or `export` at: a run, an adapter or a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from anygauge.data.named_templates import choose_template
@@ -12,7 +12,7 @@ from anygauge.job.errors import InputError
 from anygauge.job.schema import LoraSection, ModelSection
 from anygauge.models.adapter import ADAPTER_CONFIG, BASE_RECORD, read_base_record
 from anygauge.models.blueprint import Blueprint
-from anygauge.models.decoder import Decoder
+from anygauge.models.language_model import LanguageModel
 from anygauge.models.source import Source
 from anygauge.models.weights import StartingWeights
 
@@ -21,14 +21,14 @@ from anygauge.models.weights import StartingWeights
 class SavedModel:
     source: Source
     blueprint: Blueprint
-    model: Decoder  # on the meta device until `load`
+    model: LanguageModel  # on the meta device until `load`
     weights: StartingWeights
 
     @classmethod
     def find(cls, name: str) -> Self:
         source = Source.find(name, "RUN")
         if not source.has(ADAPTER_CONFIG):
-            if not source.has("config.json"):
+            if not source.config.is_file():
                 raise InputError(f"{name} is not a run, a model or an adapter. Give the `output` of a run.")
             blueprint = Blueprint.find(ModelSection(source=source.name, revision=source.commit), None)
             model = blueprint.build()
@@ -58,10 +58,18 @@ class SavedModel:
             )
         return cls(source, blueprint, model, weights)
 
+    def with_predictors(self) -> Self:
+        """With the layers for multi-token prediction, if its files have any. No adapter reaches them."""
+        if self.weights.published is None or not self.weights.published.has_predictors:
+            return self
+        blueprint = replace(self.blueprint, has_predictors=True)
+        model = blueprint.build()
+        return replace(self, blueprint=blueprint, model=model, weights=StartingWeights(blueprint, model, 0))
+
     def template(self) -> Template:
         return choose_template("auto", load_tokenizer(self.blueprint.tokenizer_source))
 
-    def load(self, compute: Compute) -> Decoder:
+    def load(self, compute: Compute) -> LanguageModel:
         self.model.requires_grad_(False).eval()
         self.model.allocate(compute.device, compute.dtype)
         self.weights.load(self.model)

@@ -1,35 +1,37 @@
 """How well a step used the hardware, and a trace of where its time went."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import torch
+from torch import nn
 
 from anygauge.data.order import Indices
-from anygauge.models.decoder import Decoder
-from anygauge.models.layers import projections_of
+from anygauge.models.experts import Mixture
+from anygauge.models.language_model import LanguageModel
 
 
 class Work:
     """The operations that a step needs. Padding and recomputation are not needed, and so lower the MFU."""
 
-    def __init__(self, whole: Decoder) -> None:
+    def __init__(self, whole: LanguageModel) -> None:
         def passes(weight: torch.Tensor) -> int:  # forward, the input's gradient, and the weight's if it trains
             return 2 * weight.numel() * (3 if weight.requires_grad else 2)
 
-        self._shape = whole.shape
-        matrices = [weight for each in projections_of(whole) for weight in each.parameters() if weight.ndim == 2]
-        self._per_token, self._per_trained_token = sum(map(passes, matrices)), passes(whole.head.weight)
+        def matrices(module: nn.Module) -> int:
+            return sum(passes(weight) for weight in module.parameters() if weight.ndim == 2)
+
+        self._parts, self._per_token = Counter(whole.shape.parts), float(sum(map(matrices, whole.units)))
+        for mixture in (each for each in whole.modules() if isinstance(each, Mixture)):
+            routing = mixture.router.routing
+            self._per_token -= matrices(mixture.experts) * (1 - routing.per_token / routing.experts)
+        self._per_trained_token = passes(whole.tables[-1][0]) * (1 + len(whole.shape.predictors))
 
     def flops(self, lengths: Indices, trained_tokens: int) -> float:
-        pairs = 0.0  # of a query and a key that it sees
-        for window in set(self._shape.windows):
-            seen = np.minimum(lengths, window or lengths).astype(float)
-            pairs += self._shape.windows.count(window) * float((seen * (lengths - seen / 2)).sum())
-        attention = 12 * self._shape.qkv_widths[0] * pairs
-        return self._per_token * float(lengths.sum()) + self._per_trained_token * trained_tokens + attention
+        mixing = sum(count * part.mixing_flops(lengths.astype(float)) for part, count in self._parts.items())
+        return self._per_token * float(lengths.sum()) + self._per_trained_token * trained_tokens + mixing
 
 
 @contextmanager

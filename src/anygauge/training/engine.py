@@ -7,19 +7,26 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from anygauge.kernels.linear import Postponed
-from anygauge.models.decoder import Decoder
+from anygauge.models.language_model import LanguageModel
 from anygauge.models.layers import projections_of
+from anygauge.models.objective import Terms
 from anygauge.models.pack import Pack
 from anygauge.parallel.sharding import Sharding, reshard, set_last_backward
+from anygauge.training.measures import Measures
 
 
 class Engine:
     """Its losses are this rank's term: summed over all ranks, they count each token once."""
 
-    def __init__(self, stages: dict[int, Decoder], sharding: Sharding | None = None) -> None:
+    def __init__(self, stages: dict[int, LanguageModel], sharding: Sharding | None = None) -> None:
         self.stages, self.modules = stages, nn.ModuleList(stages.values())
         self._any = first = next(iter(stages.values()))
         self.mesh, self.device, self._sharding = first.mesh, first.device, sharding or Sharding()
+        self.objective, self.pads_rows, self.measures = (
+            first.objective,
+            first.pads_rows,
+            Measures(list(stages.values())),
+        )
         self._pipeline = None
         if self.mesh.pipeline.size > 1:
             from anygauge.parallel.pipeline import Pipeline
@@ -30,18 +37,18 @@ class Engine:
                     projection.postponed = postponed[number]
             self._pipeline = Pipeline(dict(stages), postponed, self.mesh)
 
-    def accumulate_gradients(self, packs: Sequence[Pack], factor: float) -> Tensor:
-        """Adds the gradient of `factor` times the summed loss, and returns that sum."""
-        packs = [pack.to(self.device) for pack in packs]
+    def accumulate_gradients(self, packs: Sequence[Pack], terms: Sequence[Terms]) -> Tensor:
+        """Adds the gradient of the summed losses times their factors, and returns the main one's sum."""
+        packs, factor = [pack.to(self.device) for pack in packs], terms[0].per_trained_token
         losses = []
         if self._pipeline is not None:
-            keywords = [{"pack": pack, "expected_gradient": factor} for pack in packs]
+            keywords = [{"pack": pack, "terms": own} for pack, own in zip(packs, terms, strict=True)]
             scaled = self._pipeline.run([pack.tokens for pack in packs], keywords, self._between(packs[0]), factor)
             losses = [loss / factor for loss in scaled]
         else:
             for index, pack in enumerate(packs):
                 set_last_backward(self._any, self.mesh, self._sharding, last=index == len(packs) - 1)
-                loss = self._any(pack.tokens, pack, factor)
+                loss = self._any(pack.tokens, pack, terms[index])
                 (loss * factor).backward()
                 losses.append(loss.detach())
         return self._own_term(losses)
@@ -68,7 +75,7 @@ class Engine:
 
     def _between(self, pack: Pack) -> Tensor:
         tokens = len(pack.tokens) // (self.mesh.tensor.size if self.mesh.layout.sequence else 1)
-        return torch.empty((tokens, self._any.shape.hidden), dtype=self._any.dtype, device=self.device)
+        return torch.empty((tokens, self._any.shape.hidden), dtype=self._any.stream_dtype, device=self.device)
 
     def _own_term(self, losses: list[Tensor]) -> Tensor:
         if losses and self.mesh.tensor.rank == 0:

@@ -43,7 +43,7 @@ def score(
     total, examples, tokens = torch.zeros((), dtype=torch.float64, device=engine.device), 0, 0
     while examples < len(rows):
         indices = np.array(rows[examples : examples + _EXAMPLES_PER_RANK_BETWEEN_STOPS * engine.mesh.data.size])
-        for pack in micro_batches(dataset, indices, budget, engine.mesh):
+        for pack in micro_batches(dataset, indices, budget, engine.mesh, padded=engine.pads_rows):
             total += engine.loss(pack)
         examples, tokens = examples + len(indices), tokens + dataset.trained_tokens(indices)
         if stop():

@@ -6,13 +6,13 @@ from anygauge.data.examples import Examples
 from anygauge.data.order import Order
 from anygauge.data.packing import micro_batches
 from anygauge.job.errors import InputError
-from anygauge.parallel.mesh import Mesh
+from anygauge.training.engine import Engine
 from anygauge.training.step import Batch
 
 
 class Feeder:
-    def __init__(self, dataset: Examples, order: Order, budget: int, mesh: Mesh) -> None:
-        self._dataset, self._order, self._budget, self._mesh = dataset, order, budget, mesh
+    def __init__(self, dataset: Examples, order: Order, budget: int, engine: Engine) -> None:
+        self._dataset, self._order, self._budget, self._engine = dataset, order, budget, engine
         self._thread = ThreadPoolExecutor(1)
         self._next: Future[Batch] | None = None
 
@@ -31,5 +31,5 @@ class Feeder:
 
     def _build(self, step: int) -> Batch:
         indices = self._order.at(step)
-        packs = micro_batches(self._dataset, indices, self._budget, self._mesh, pipelined=True)
-        return Batch(list(packs), self._dataset.trained_tokens(indices))
+        packs = micro_batches(self._dataset, indices, self._budget, self._engine.mesh, True, self._engine.pads_rows)
+        return Batch(list(packs), self._dataset.trained_tokens(indices), int(self._dataset.lengths(indices).sum()))

@@ -7,16 +7,19 @@ from dataclasses import dataclass
 from datetime import date
 
 from anygauge.data.dataset import Datasets, Reader
+from anygauge.data.examples import Examples
 from anygauge.data.named_templates import choose_template
 from anygauge.data.order import EpochOrder, Order, Ramp, StreamOrder
 from anygauge.data.rows import Rows
 from anygauge.data.sources import is_local
 from anygauge.data.template import Template
 from anygauge.data.tokenizer import load_tokenizer
+from anygauge.job.errors import InputError
 from anygauge.job.places import user_path
 from anygauge.job.schema import DataSection, Job
 from anygauge.models.blueprint import Blueprint
-from anygauge.models.decoder import Decoder
+from anygauge.models.families.other import Other
+from anygauge.models.language_model import LanguageModel
 from anygauge.training.reporter import Reporter
 
 TRAINING_DATA, HELD_OUT_DATA = "the training data", "the held-out data"
@@ -26,7 +29,7 @@ TRAINING_DATA, HELD_OUT_DATA = "the training data", "the held-out data"
 class Inputs:
     job: Job  # resolved: it names the same things from any directory, on any day
     blueprint: Blueprint
-    model: Decoder  # the whole of it, on the meta device
+    model: LanguageModel  # the whole of it, on the meta device
     template: Template | None  # indexed and mock data need no tokenizer
     datasets: Datasets
 
@@ -57,12 +60,22 @@ class Inputs:
 
 
 def gather_inputs(job: Job, reporter: Reporter, blueprint: Blueprint | None = None) -> Inputs:
-    blueprint = blueprint or Blueprint.find(job.model, job.lora)
+    blueprint = (blueprint or Blueprint.find(job.model, job.lora)).trained_as(job.train)
     model = blueprint.build()
     reader = data_reader(job.data, blueprint, reporter)
     template = reader.template() if blueprint.tokenizer_source.has_tokenizer or job.model.tokenizer else None
     datasets = reader.datasets(job.train.seed)
+    check_lengths(datasets.all, blueprint)
     return Inputs(_resolved(job, blueprint, template), blueprint, model, template, datasets)
+
+
+def check_lengths(datasets: list[Examples], blueprint: Blueprint) -> None:
+    family, limit = blueprint.family, blueprint.shape.max_positions
+    longest = max(each.longest for each in datasets)
+    if isinstance(family, Other) and family.has_position_table and limit and longest > limit:
+        raise InputError(
+            f"An example has {longest:,} tokens, and this model only {limit:,} positions. Set data.seq_len={limit}."
+        )
 
 
 def data_reader(data: DataSection, blueprint: Blueprint, reporter: Reporter) -> Reader:

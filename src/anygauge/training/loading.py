@@ -15,9 +15,10 @@ from anygauge.parallel.mesh import Mesh
 from anygauge.parallel.sharding import Sharding
 from anygauge.parallel.world import World
 from anygauge.training.engine import Engine
-from anygauge.training.memory import MicroBatching, RankMemory, choose_micro_batching
+from anygauge.training.memory import MicroBatching, choose_micro_batching
 from anygauge.training.optimizer import AdamW
 from anygauge.training.preflight import Checked
+from anygauge.training.rank_memory import RankMemory
 
 _MEMORY_KEYS = {"micro_batch_tokens", "recompute", "sharding", "offload_optimizer", "offload_activations"}
 
@@ -67,5 +68,5 @@ def load(
     if checkpoint is not None:
         checkpoint.restore(optimizer.tensors())
     if compute.device.type == "cpu":
-        tune_allocator(keep_freed_memory=mesh.fsdp is None)
+        tune_allocator(keep_freed_memory=not mesh.fsdp)
     return engine, optimizer

@@ -16,6 +16,7 @@ from anygauge.data.examples import Examples
 from anygauge.devices.device import Compute
 from anygauge.devices.limits import peak_flops, peak_memory
 from anygauge.job.errors import RunError
+from anygauge.models.wrapped import Wrapped
 from anygauge.parallel.world import World
 from anygauge.training.efficiency import Work, tracing
 from anygauge.training.engine import Engine
@@ -52,9 +53,10 @@ class Loop:
         self._scaled = self.compute.scales_loss
         if self._scaled and self.progress.loss_scale is None:
             self.progress.loss_scale = FIRST_LOSS_SCALE
-        self._feeder = Feeder(self.inputs.datasets.train, self._order, self.micro_batch_tokens, self.engine.mesh)
+        self._feeder = Feeder(self.inputs.datasets.train, self._order, self.micro_batch_tokens, self.engine)
         self._saver = Saver(self.folder.checkpoints, self._job.checkpoint.keep, self.world)
         self._work, self._peak_flops = Work(self.inputs.model), sum(self.world.gather(peak_flops(self.compute)))
+        self._drops_out = isinstance(self.inputs.model, Wrapped) or bool(self._job.lora and self._job.lora.dropout)
         self._unsaved = False
         self.stop_signal = 0  # the one that any rank has received
         self.own_tokens = 0
@@ -94,11 +96,12 @@ class Loop:
         waited = time.perf_counter() - started
         lr = learning_rate(job.schedule, job.optimizer.lr, step, self._steps)
         scale = (progress.loss_scale if self._scaled else None) or 1.0
-        if job.lora is not None and job.lora.dropout:  # seeded by the step, so a checkpoint needs no generator state
+        if self._drops_out:  # seeded by the step, so a checkpoint needs no generator state
             key = f"{job.train.seed}/dropout {step} {self.world.rank}"
             torch.manual_seed(int(hashlib.sha256(key.encode()).hexdigest()[:15], 16))
 
-        loss, norm = train_step(self.engine, self.optimizer, batch, lr, progress.updates + 1, scale).tolist()
+        outcome = train_step(self.engine, self.optimizer, batch, lr, progress.updates + 1, scale)
+        loss, norm, *measured = outcome.tolist()
 
         computed = time.perf_counter()
         bad_data = step < self._steps and self._feeder.problem_ahead() is not None
@@ -111,6 +114,7 @@ class Loop:
         self.own_tokens += sum(pack.real_tokens for pack in batch.packs)
         self.stop_signal, self._unsaved = int(signal), True
         line: Line = {"step": step, "loss": loss, "grad_norm": norm, "lr": lr, "tokens": tokens}
+        line |= zip(self.engine.measures.names, measured, strict=True)
         line["tokens_per_second"] = tokens / seconds
         line["mfu"] = self._work.flops(lengths, batch.trained_tokens) / seconds / self._peak_flops
         line |= {"peak_memory_bytes": int(memory), "data_wait_seconds": waited}

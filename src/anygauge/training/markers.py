@@ -21,13 +21,12 @@ def blank_markers(inputs: Inputs, weights: StartingWeights) -> list[str]:
     used = {*template.prompt([Message("user", "?")]), template.tokenizer.markers[template.end_token]}
     markers = {text: index for text, index in template.tokenizer.markers.items() if index in used}
     blank: set[str] = set()
-    for table in {model.embedding, model.head}:
-        if table.weight.requires_grad:
+    for table, placement in model.tables:
+        if table.requires_grad:
             continue
-        placement = table.placements["weight"]
         rows = torch.cat([weights.read(placement.rows(index, index + 1)) for index in markers.values()])
         lengths, twins = [], torch.zeros(len(rows))
-        for start in range(0, table.rows, _ROWS_AT_ONCE):
+        for start in range(0, len(table), _ROWS_AT_ONCE):
             others = weights.read(placement.rows(start, start + _ROWS_AT_ONCE))
             lengths.append(others.norm(dim=1))
             twins += (rows @ others.T > _BLANK_LIKENESS * rows.norm(dim=1)[:, None] * lengths[-1]).sum(1)

@@ -1,10 +1,12 @@
 """Writes a run's `model/` from one of its checkpoints."""
 
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 import yaml
+from torch import Tensor
 
 from anygauge.checkpoint.hugging_face import write_adapter, write_model
 from anygauge.checkpoint.store import Checkpoint
@@ -13,19 +15,30 @@ from anygauge.job.documents import write_json
 from anygauge.job.places import atomic_folder
 from anygauge.models.adapter import BASE_RECORD, BASE_RECORD_FORMAT, adapter_config
 from anygauge.models.blueprint import Blueprint
+from anygauge.models.weights import StartingWeights
 from anygauge.training.inputs import Inputs
 
 MODEL_CARD = "README.md"
 
 
-def write_model_folder(folder: Path, inputs: Inputs, checkpoint: Checkpoint, base_weights: str | None) -> None:
+def write_model_folder(
+    folder: Path, inputs: Inputs, checkpoint: Checkpoint, start: StartingWeights, base_weights: str | None
+) -> None:
     """`base_weights` is the fingerprint of the weights that an adapter was trained over."""
-    job, blueprint, template = inputs.job, inputs.blueprint, inputs.template
+    job, blueprint, template, trained = inputs.job, inputs.blueprint, inputs.template, checkpoint.shapes
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for name, placement in start.published_tensors().items():
+            if placement.pieces[0].name in trained:
+                yield name, checkpoint.weight(placement.pieces[0])
+            elif job.lora is None:
+                yield name, start.read(placement)
+
     with atomic_folder(folder) as draft:
         if job.lora is None:
-            write_model(draft, blueprint, inputs.model, checkpoint.weights(), torch.float32, eos_id(template))
+            write_model(draft, start, tensors(), torch.float32, eos_id(template))
         else:
-            write_adapter(draft, adapter_config(inputs.model, job.lora, blueprint.source), checkpoint.weights())
+            write_adapter(draft, adapter_config(inputs.model, job.lora, blueprint.source), tensors())
             base = {"init": job.model.init, "overrides": job.model.overrides, "seed": job.train.seed}
             write_json(draft / BASE_RECORD, {"format": BASE_RECORD_FORMAT, **base, "weights": base_weights})
         if template is not None:
@@ -58,7 +71,7 @@ def stop_ids(blueprint: Blueprint, template: Template) -> list[int]:
 def _model_card(inputs: Inputs, checkpoint: Checkpoint) -> str:
     """Names from the job appear only as YAML values, where they stay text. Local folders are left out."""
     job, source = inputs.job, inputs.blueprint.source
-    base = source.name if source.commit else source.folder.name
+    base = source.name if source.commit else Path(source.name).name
     header = {"library_name": "peft" if job.lora else "transformers", "pipeline_tag": "text-generation"}
     if source.commit and inputs.blueprint.pretrained:
         header["base_model"] = base

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from anygauge.checkpoint.store import WEIGHTS, Tensors
 from anygauge.job.schema import OptimizerSection
 from anygauge.parallel.mesh import Mesh
-from anygauge.parallel.placement import local, trained_parameters
+from anygauge.parallel.placement import local, trained_parameters, trained_state
 
 
 class AdamW:
@@ -14,7 +14,7 @@ class AdamW:
 
     def __init__(self, model: nn.Module, settings: OptimizerSection) -> None:
         self._settings = settings
-        self.trained = trained_parameters(model)
+        self.trained, self._state = trained_parameters(model), trained_state(model)  # the state has no moments
         self._means = [torch.zeros_like(weight) for weight in self._weights()]
         self._squares = [torch.zeros_like(weight) for weight in self._weights()]
         self._by_decay: dict[float, list[int]] = {}
@@ -24,14 +24,15 @@ class AdamW:
 
     def tensors(self, first_copies_in: Mesh | None = None) -> Tensors:
         """Views of this rank's part of a checkpoint: all that it holds or, given the mesh, what it is to write."""
+        weights = self._weights() + [state for state, _ in self._state]
         return {
             role: [
-                part
-                for (_, placement), tensor in zip(self.trained, stored, strict=True)
-                if first_copies_in is None or placement.is_first_copy(first_copies_in)
-                for part in placement.split(tensor)
+                (piece, view)
+                for (_, placement), tensor in zip(self.trained + self._state, stored, strict=False)
+                for piece, view in placement.split(tensor)
+                if first_copies_in is None or piece.is_first_copy(first_copies_in)
             ]
-            for role, stored in ((WEIGHTS, self._weights()), ("exp_avg", self._means), ("exp_avg_sq", self._squares))
+            for role, stored in ((WEIGHTS, weights), ("exp_avg", self._means), ("exp_avg_sq", self._squares))
         }
 
     def step(self, gradients: list[Tensor], loss_and_norm: Tensor, lr: float, update: int, loss_scale: float) -> None:

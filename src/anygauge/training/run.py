@@ -147,7 +147,9 @@ def _write_result(loop: Loop, checked: Checked) -> None:
             ) from None
         if progress.best_step:
             loop.reporter.note(f"Keeping step {step:,}, which had the lowest held-out loss: {progress.best_loss:.4f}.")
-        write_model_folder(run.model, checked.inputs, checkpoint, checked.record.fingerprints[BASE_WEIGHTS])
+        write_model_folder(
+            run.model, checked.inputs, checkpoint, checked.weights, checked.record.fingerprints[BASE_WEIGHTS]
+        )
 
     loop.world.from_leader(write)
     if loop.finished and checked.inputs.datasets.test:

@@ -1,4 +1,4 @@
-"""The learning rate as a function of the step, with transformers' conventions."""
+"""The learning rate as a function of the step."""
 
 import math
 from collections.abc import Callable
@@ -22,7 +22,7 @@ def learning_rate(schedule: ScheduleSection, peak: float, step: int, steps: int)
     """The rate of `step`, counted from 1, in a run of `steps`."""
     before, warmup = step - 1, warmup_steps(schedule, steps)
     if before < warmup:
-        return peak * before / warmup
+        return peak * before / warmup if schedule.warmup_from_zero else peak * step / (warmup + 1)
     decay = min(schedule.decay_steps or steps, steps - warmup)
     done = max(0, before - (steps - decay)) / decay
     return peak - (peak - schedule.min_lr) * (1 - _SHAPES[schedule.shape](done))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from anygauge.models.objective import Terms
 from anygauge.models.pack import Pack
 from anygauge.parallel.collectives import all_reduce
 from anygauge.parallel.gradients import finished_gradients, squared_norm
@@ -16,17 +17,22 @@ from anygauge.training.optimizer import AdamW
 class Batch:
     packs: list[Pack]  # this rank's
     trained_tokens: int  # over all ranks
+    tokens: int
 
 
 def train_step(engine: Engine, optimizer: AdamW, batch: Batch, lr: float, update: int, loss_scale: float) -> Tensor:
-    """Returns [mean loss, gradient norm], on the device and the same on every rank.
+    """Returns the mean loss, the gradient norm and the engine's measures, on the device and the same on every rank.
 
     Every trained token of the step weighs the same, however the step was cut.
     """
-    own_loss = engine.accumulate_gradients(batch.packs, loss_scale / batch.trained_tokens)
+    terms = [Terms(engine.objective, loss_scale / batch.trained_tokens, loss_scale / batch.tokens) for _ in batch.packs]
+    own_loss = engine.accumulate_gradients(batch.packs, terms)
     gradients = finished_gradients(optimizer.trained, engine.mesh)
-    own_squares = squared_norm(gradients, optimizer.trained, engine.mesh, engine.device)
-    total_loss, squares = all_reduce(torch.stack((own_loss, own_squares)), engine.mesh.world)
-    outcome = torch.stack((total_loss / batch.trained_tokens, squares.sqrt() / loss_scale)).float()
-    optimizer.step(gradients, outcome, lr, update, loss_scale)
+    own = torch.stack((own_loss, squared_norm(gradients, optimizer.trained, engine.mesh, engine.device)))
+    totals = all_reduce(torch.cat((own, engine.measures.own(terms, own))), engine.mesh.world)
+    loss, squares, measured = totals[0], totals[1], totals[2:]
+    figures = engine.measures.figures(measured, batch.tokens)
+    outcome = torch.stack((loss / batch.trained_tokens, squares.sqrt() / loss_scale, *figures)).float()
+    optimizer.step(gradients, outcome[:2], lr, update, loss_scale)
+    engine.measures.move_biases(measured, outcome[:2])
     return outcome

@@ -68,9 +68,9 @@ def _tiling(width: int) -> dict[str, int]:
     return {"WIDTH": width, "BLOCK": block, "ROWS": max(1, _TILE_ELEMENTS // block), "num_warps": 8}
 
 
-def forward(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def forward(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
     rows, tiling = x.numel() // x.shape[-1], _tiling(x.shape[-1])
-    y, inverse_rms = torch.empty_like(x), x.new_empty(rows, dtype=torch.float32)
+    y, inverse_rms = torch.empty_like(x, dtype=dtype), x.new_empty(rows, dtype=torch.float32)
     forward_kernel[(triton.cdiv(rows, tiling["ROWS"]),)](x, weight, y, inverse_rms, rows, EPS=eps, **tiling)
     return y, inverse_rms
 

@@ -16,25 +16,36 @@ def turn_kernel(
     TOKEN_STRIDE: tl.constexpr,
     DIRECTION: tl.constexpr,
     HEADS: tl.constexpr,
-    HALF: tl.constexpr,
+    SIZE: tl.constexpr,
+    START: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
+    SIZE_BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     pair = tl.arange(0, BLOCK)[None, :]
-    inside = (head < HEADS) & (pair < HALF)
-    cos = tl.load(cos_at + token * HALF + pair, mask=pair < HALF, other=0.0)
-    sin = tl.load(sin_at + token * HALF + pair, mask=pair < HALF, other=0.0) * DIRECTION
-    source = x_at + token * TOKEN_STRIDE + head * 2 * HALF + pair
-    first = tl.load(source, mask=inside, other=0.0).to(tl.float32)
-    second = tl.load(source + HALF, mask=inside, other=0.0).to(tl.float32)
-    target = y_at + (token * HEADS + head) * 2 * HALF + pair
-    tl.store(target, first * cos - second * sin, mask=inside)
-    tl.store(target + HALF, second * cos + first * sin, mask=inside)
+    inside = (head < HEADS) & (pair < PAIRS)
+    cos = tl.load(cos_at + token * PAIRS + pair, mask=pair < PAIRS, other=0.0)
+    sin = tl.load(sin_at + token * PAIRS + pair, mask=pair < PAIRS, other=0.0) * DIRECTION
+    source, target = x_at + token * TOKEN_STRIDE + head * SIZE, y_at + (token * HEADS + head) * SIZE
+    if INTERLEAVED:
+        one, other = START + 2 * pair, START + 2 * pair + 1
+    else:
+        one, other = START + pair, START + PAIRS + pair
+    first = tl.load(source + one, mask=inside, other=0.0).to(tl.float32)
+    second = tl.load(source + other, mask=inside, other=0.0).to(tl.float32)
+    tl.store(target + one, first * cos - second * sin, mask=inside)
+    tl.store(target + other, second * cos + first * sin, mask=inside)
+    if SIZE > 2 * PAIRS:
+        column = tl.arange(0, SIZE_BLOCK)[None, :]
+        unturned = (head < HEADS) & (column < SIZE) & ((column < START) | (column >= START + 2 * PAIRS))
+        tl.store(target + column, tl.load(source + column, mask=unturned), mask=unturned)
 
 
-def turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+def turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int, start: int = 0, interleaved: bool = False) -> Tensor:
     tokens, heads, size = x.shape
     if x.stride()[1:] != (size, 1):
         x = x.contiguous()
@@ -47,8 +58,12 @@ def turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
         TOKEN_STRIDE=x.stride(0),
         DIRECTION=direction,
         HEADS=heads,
-        HALF=size // 2,
+        SIZE=size,
+        START=start,
+        PAIRS=cos.shape[1],
+        INTERLEAVED=interleaved,
         HEAD_BLOCK=_HEADS_PER_PROGRAM,
-        BLOCK=1 << (size // 2 - 1).bit_length(),
+        BLOCK=triton.next_power_of_2(cos.shape[1]),
+        SIZE_BLOCK=triton.next_power_of_2(size),
     )
     return y

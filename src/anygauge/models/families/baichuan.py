@@ -8,13 +8,14 @@ from pydantic import PositiveInt, model_validator
 from torch import Tensor
 
 from anygauge.models.architecture import Architecture
-from anygauge.models.families.llama import Family
+from anygauge.models.attention import AttentionShape
+from anygauge.models.families.llama import GroupedQuery
 
 _BAICHUAN_2_VOCABULARY = 125696
 _13B_HIDDEN_SIZE = 5120
 
 
-class Baichuan(Family):
+class Baichuan(GroupedQuery):
     max_position_embeddings: PositiveInt = 4096
 
     @model_validator(mode="before")
@@ -28,16 +29,16 @@ class Baichuan(Family):
             raise ValueError("this is Baichuan-13B, whose ALiBi positions are not supported; Baichuan-7B is")
         return config
 
-    def architecture(self) -> Architecture:
-        return replace(super().architecture(), packed_qkv_name="W_pack")
+    def mixer(self, layer: int) -> AttentionShape:
+        return replace(super().mixer(layer), packed_qkv_name="W_pack")
 
-    def exported_config(self, config: dict[str, Any]) -> dict[str, Any]:
-        return super().exported_config(config) | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+    def exported_config(self, config: dict[str, Any], shape: Architecture) -> dict[str, Any]:
+        return super().exported_config(config, shape) | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
 
-    def exported_tensors(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    def exported_tensors(self, name: str, tensor: Tensor, shape: Architecture) -> Iterator[tuple[str, Tensor]]:
         if "W_pack" not in name:
             yield name, tensor
             return
-        parts = tensor.split(list(self.architecture().qkv_widths))
+        parts = tensor.split(list(self.mixer(0).qkv_widths))
         for projection, part in zip(("q_proj", "k_proj", "v_proj"), parts, strict=True):
             yield name.replace("W_pack", projection), part

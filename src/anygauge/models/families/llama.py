@@ -1,36 +1,74 @@
-"""Llama 2 and 3, and the config.json keys that every family shares."""
+"""Llama 2 and 3, and the config.json keys that the families with attention share."""
 
-from collections.abc import Iterator
+from abc import abstractmethod
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
-from torch import Tensor
+from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from anygauge.models.architecture import Architecture
+from anygauge.models.architecture import Architecture, Layer, Part
+from anygauge.models.attention import AttentionShape
+from anygauge.models.families.family import Family, fit_per_layer
+from anygauge.models.feed_forward import FeedForwardShape
 from anygauge.models.rotary import RopeScaling, Rotary
 
 
-class Family(BaseModel):
-    """A family is its config.json, with transformers' defaults. A `Literal` refuses what the decoder can't compute."""
+class Transformer(Family):
+    other_keys: ClassVar[tuple[str, ...]] = ("rope_parameters",)
 
-    vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
     max_position_embeddings: PositiveInt = 2048
     rms_norm_eps: PositiveFloat = 1e-6
     rope_theta: PositiveFloat = 10000.0
     rope_scaling: RopeScaling | None = None
     initializer_range: PositiveFloat = 0.02
-    tie_word_embeddings: bool = False
     pad_token_id: int | None = None
     hidden_act: Literal["silu", "swish"] = "silu"
     attention_dropout: Literal[0] | None = 0
     partial_rotary_factor: Literal[1] | None = 1
+
+    @classmethod
+    def standard_config(cls, published: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+        config = _with_plain_rope_keys(published) | _with_plain_rope_keys(overrides)
+        fit_per_layer(config, "layer_types", {"use_sliding_window", "max_window_layers"}, overrides)
+        return config
+
+    def architecture(self) -> Architecture:
+        pad = self.pad_token_id
+        return Architecture(
+            vocabulary=self.vocab_size,
+            hidden=self.hidden_size,
+            layers=tuple(Layer(self.mixer(i), self.feed_forward(i)) for i in range(self.num_hidden_layers)),
+            rotary=self.rotary(),
+            norm_eps=self.rms_norm_eps,
+            init_std=self.initializer_range,
+            max_positions=self.max_position_embeddings,
+            tied=self.tie_word_embeddings,
+            pad_id=pad % self.vocab_size if pad is not None and abs(pad) < self.vocab_size else None,
+        )
+
+    @property
+    @abstractmethod
+    def rotary_size(self) -> int: ...
+
+    @abstractmethod
+    def mixer(self, layer: int) -> Part: ...
+
+    def feed_forward(self, layer: int) -> Part:
+        return FeedForwardShape(self.intermediate_size)
+
+    def rotary(self) -> Rotary:
+        return Rotary(
+            self.rotary_size, self.rope_theta, self.rope_scaling or RopeScaling(), self.max_position_embeddings
+        )
+
+
+class GroupedQuery(Transformer):
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -40,38 +78,33 @@ class Family(BaseModel):
             raise ValueError("the head size (head_dim, or hidden_size / num_attention_heads) must be an even number")
         return self
 
-    def architecture(self) -> Architecture:
-        head_size = self.head_dim or self.hidden_size // self.num_attention_heads
-        pad = self.pad_token_id
-        return Architecture(
-            vocabulary=self.vocab_size,
-            hidden=self.hidden_size,
-            intermediate=self.intermediate_size,
-            heads=self.num_attention_heads,
-            kv_heads=self.num_key_value_heads or self.num_attention_heads,
-            head_size=head_size,
-            windows=(None,) * self.num_hidden_layers,
-            rotary=Rotary(head_size, self.rope_theta, self.rope_scaling or RopeScaling(), self.max_position_embeddings),
-            norm_eps=self.rms_norm_eps,
-            init_std=self.initializer_range,
-            max_positions=self.max_position_embeddings,
-            tied=self.tie_word_embeddings,
-            pad_id=pad % self.vocab_size if pad is not None and abs(pad) < self.vocab_size else None,
-        )
+    @property
+    def rotary_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
 
-    def exported_config(self, config: dict[str, Any]) -> dict[str, Any]:
-        """config.json for a folder that transformers opens with no remote code."""
-        return {key: value for key, value in config.items() if key != "auto_map"}
-
-    def exported_tensors(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """One logical tensor, under the names that go with `exported_config`."""
-        yield name, tensor
+    def mixer(self, layer: int) -> AttentionShape:
+        heads = self.num_attention_heads
+        return AttentionShape(heads, self.num_key_value_heads or heads, self.rotary_size)
 
 
-class Llama(Family):
+class Llama(GroupedQuery):
     attention_bias: bool = False
     mlp_bias: bool = False
 
-    def architecture(self) -> Architecture:
-        bias = self.attention_bias
-        return replace(super().architecture(), qkv_bias=bias, output_bias=bias, mlp_bias=self.mlp_bias)
+    def mixer(self, layer: int) -> AttentionShape:
+        return replace(super().mixer(layer), qkv_bias=self.attention_bias, output_bias=self.attention_bias)
+
+    def feed_forward(self, layer: int) -> Part:
+        return FeedForwardShape(self.intermediate_size, self.mlp_bias)
+
+
+def _with_plain_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 writes `rope_parameters`. Every version, and every server, reads the two older keys."""
+    config = dict(config)
+    parameters = config.pop("rope_parameters", None) or config.get("rope_scaling")
+    if isinstance(parameters, dict):
+        scaling = {key: value for key, value in parameters.items() if key != "rope_theta"}
+        config["rope_scaling"] = None if scaling in ({}, {"rope_type": "default"}) else scaling
+        if "rope_theta" in parameters:
+            config["rope_theta"] = parameters["rope_theta"]
+    return config

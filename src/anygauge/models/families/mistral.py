@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from pydantic import PositiveInt
 
-from anygauge.models.architecture import Architecture
-from anygauge.models.families.llama import Family
+from anygauge.models.attention import AttentionShape
+from anygauge.models.families.llama import GroupedQuery
 
 
-class Mistral(Family):
+class Mistral(GroupedQuery):
     num_key_value_heads: PositiveInt | None = 8
     max_position_embeddings: PositiveInt = 131072
     sliding_window: PositiveInt | None = 4096
 
-    def architecture(self) -> Architecture:
-        return replace(super().architecture(), windows=(self.sliding_window,) * self.num_hidden_layers)
+    def mixer(self, layer: int) -> AttentionShape:
+        return replace(super().mixer(layer), window=self.sliding_window)

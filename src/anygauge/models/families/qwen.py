@@ -1,15 +1,18 @@
-"""Qwen2 and 2.5, with biases on q, k and v; Qwen3, with a norm on each query and key head."""
+"""Qwen2 and 2.5, with biases on q, k and v; Qwen3, with a norm on each query and key head; and its mixture."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 
-from anygauge.models.architecture import Architecture
-from anygauge.models.families.llama import Family
+from anygauge.models.architecture import Part
+from anygauge.models.attention import AttentionShape
+from anygauge.models.experts import MixtureShape
+from anygauge.models.families.llama import GroupedQuery
+from anygauge.models.router import Routing
 
 
-class Qwen2(Family):
+class Qwen2(GroupedQuery):
     num_key_value_heads: PositiveInt | None = 32
     max_position_embeddings: PositiveInt = 32768
     use_sliding_window: bool = False
@@ -17,19 +20,53 @@ class Qwen2(Family):
     max_window_layers: int = 28
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
-    def architecture(self) -> Architecture:
-        windows = tuple(self._window(layer) for layer in range(self.num_hidden_layers))
-        return replace(super().architecture(), windows=windows, qkv_bias=True)
+    def mixer(self, layer: int) -> AttentionShape:
+        window = self.sliding_window if self.use_sliding_window and self._slides(layer) else None
+        return replace(super().mixer(layer), window=window, qkv_bias=True)
 
-    def _window(self, layer: int) -> int | None:
-        slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else layer >= self.max_window_layers
-        return self.sliding_window if slides and self.use_sliding_window else None
+    def _slides(self, layer: int) -> bool:
+        return self.layer_types[layer] == "sliding_attention" if self.layer_types else layer >= self.max_window_layers
 
 
 class Qwen3(Qwen2):
     head_dim: PositiveInt | None = 128
     attention_bias: bool = False
 
-    def architecture(self) -> Architecture:
+    def mixer(self, layer: int) -> AttentionShape:
         bias = self.attention_bias
-        return replace(super().architecture(), qk_norm=True, qkv_bias=bias, output_bias=bias)
+        return replace(super().mixer(layer), qk_norm=True, qkv_bias=bias, output_bias=bias)
+
+
+class Qwen3Moe(Qwen3):
+    head_dim: PositiveInt | None = None
+    num_key_value_heads: PositiveInt | None = 4
+    num_experts: PositiveInt = 128
+    num_experts_per_tok: PositiveInt = 8
+    moe_intermediate_size: PositiveInt = 768
+    norm_topk_prob: bool = False
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: list[int] | None = None
+
+    @classmethod
+    def standard_config(cls, published: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+        """transformers 5 saves the number of experts under another name than the published one."""
+        published, overrides = (
+            {"num_experts" if key == "num_local_experts" else key: value for key, value in each.items()}
+            for each in (published, overrides)
+        )
+        return super().standard_config(published, overrides)
+
+    @model_validator(mode="after")
+    def _experts_fit(self) -> Self:
+        if self.num_experts_per_tok > self.num_experts:
+            raise ValueError("num_experts_per_tok is above num_experts")
+        return self
+
+    def feed_forward(self, layer: int) -> Part:
+        if layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step:
+            return super().feed_forward(layer)
+        routing = Routing(self.num_experts, self.num_experts_per_tok, "softmax", self.norm_topk_prob)
+        return MixtureShape(routing, self.moe_intermediate_size)
+
+    def _slides(self, layer: int) -> bool:
+        return True

@@ -1,0 +1,50 @@
+"""Multiplies each run of rows by its own matrix, in one call whose sizes stay on the device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import grouped_mm, pad
+
+from anygauge.kernels.linear import Rebuild, keep_input, kept_input
+
+_ALIGNED_BYTES = 16  # grouped_mm refuses other strides
+
+
+def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor, rebuild: Rebuild | None = None) -> Tensor:
+    """x is [rows, in], weight [groups, out, in], and `ends` (int32) where each group's rows end: the last with x."""
+    return _GroupedLinear.apply(x, weight, ends, rebuild)
+
+
+def _aligned(x: Tensor, dimensions: int = 1) -> Tensor:
+    """With zeros after its last dimensions. Only a low LoRA rank or a toy model needs any."""
+    missing = [-size % (_ALIGNED_BYTES // x.element_size()) for size in reversed(x.shape[-dimensions:])]
+    return pad(x, [side for size in missing for side in (0, size)]) if any(missing) else x.contiguous()
+
+
+def _product(x: Tensor, weight: Tensor, ends: Tensor, transposed: bool) -> Tensor:
+    columns = weight.shape[1 if transposed else 2]
+    if not len(x):
+        return x.new_empty((0, columns))
+    weight = _aligned(weight.to(x.dtype), 2)
+    return grouped_mm(_aligned(x), weight.mT if transposed else weight, offs=ends)[:, :columns].contiguous()
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor, rebuild: Rebuild | None) -> Tensor:
+        ctx.save_for_backward(keep_input(ctx, x, rebuild) if ctx.needs_input_grad[1] else None, weight, ends)
+        return _product(x, weight, ends, transposed=True)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, ends = ctx.saved_tensors
+        dx = _product(dy, weight, ends, transposed=False) if ctx.needs_input_grad[0] else None
+        if not ctx.needs_input_grad[1]:
+            return dx, None, None, None
+        if not len(dy):  # FSDP2 needs a gradient from every rank
+            return dx, torch.zeros_like(weight), None, None
+        dweight = grouped_mm(_aligned(dy).T, _aligned(kept_input(ctx, x)), offs=ends)
+        if dy.is_cuda and torch.cuda.get_device_capability(dy.device) >= (10, 0):  # it leaves empty groups unwritten
+            dweight.masked_fill_((ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None], 0)
+        return dx, dweight[:, : weight.shape[1], : weight.shape[2]], None, None

@@ -1,0 +1,150 @@
+"""A mixture of experts: every token goes to a few feed-forward networks of many, and none is dropped.
+
+The experts' matrices are never cut by tensor parallelism. Each of those ranks routes its own stretch of the tokens.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import dropout, pad
+
+from anygauge.kernels.grouped_linear import grouped_linear
+from anygauge.kernels.linear import Rebuild
+from anygauge.kernels.permutation import Permutation
+from anygauge.kernels.swiglu import swiglu
+from anygauge.models.architecture import Architecture, Footprint, Part, Setting
+from anygauge.models.context import Context
+from anygauge.models.feed_forward import FeedForward, FeedForwardShape
+from anygauge.models.layers import ZEROS, Adaptable, lora_init
+from anygauge.models.router import Router, Routing, count_keys
+from anygauge.parallel import tensor
+from anygauge.parallel.experts import Dispatch
+from anygauge.parallel.mesh import Mesh
+from anygauge.parallel.placement import ExpertModule, Piece, Placement
+
+
+@dataclass(frozen=True)
+class MixtureShape(Part):
+    routing: Routing
+    width: int
+    shared: FeedForwardShape | None = None  # what every token goes through as well
+
+    @property
+    def experts(self) -> int:
+        return self.routing.experts
+
+    def build(self, layer: str, shape: Architecture, mesh: Mesh) -> nn.Module:
+        return Mixture(layer, self, shape, mesh)
+
+    def active_weights(self, hidden: int) -> int:
+        shared = self.shared.active_weights(hidden) if self.shared else 0
+        return hidden * (self.routing.experts + 3 * self.width * self.routing.per_token) + shared
+
+    def footprint(self, setting: Setting) -> Footprint:
+        """At an even load."""
+        layout, size, hidden = setting.layout, setting.dtype.itemsize, setting.hidden
+        shared = self.shared.footprint(setting) if self.shared else Footprint(0, 0)
+        rows = self.routing.per_token / layout.tensor
+        kept = rows * (size * (2 * self.width + hidden * (layout.expert > 1)) + 40) + 4 * self.routing.experts
+        passing = rows * size * 3 * max(self.width + hidden / 3, hidden + self.width / 3)
+        return Footprint(shared.kept + kept + size * hidden * setting.selective, max(shared.passing, passing))
+
+
+class Mixture(nn.Module):
+    def __init__(self, layer: str, sizes: MixtureShape, shape: Architecture, mesh: Mesh) -> None:
+        super().__init__()
+        self.mesh = mesh
+        self.router = Router(layer, sizes.routing, shape, mesh)
+        self.experts = Experts(f"{layer}.mlp.experts", sizes, shape, mesh)
+        self.shared = FeedForward(f"{layer}.mlp.shared_experts", sizes.shared, shape, mesh) if sizes.shared else None
+
+    @property
+    def idle_weights(self) -> int:
+        """In the experts that a token does not go to."""
+        routing, stored = self.router.routing, self.experts.gate_up.weight.numel() + self.experts.down.weight.numel()
+        return stored // routing.experts * (routing.experts - routing.per_token)
+
+    def forward(self, x: Tensor, rebuild: Rebuild | None, context: Context) -> Tensor:
+        mesh = self.mesh
+        start, size = mesh.tensor.part(len(x))
+        own = slice(start, start + size)
+        y = self._routed(x[own], *self.router(x[own], own, context))
+        if mesh.tensor.size > 1 and not mesh.layout.sequence:
+            y = tensor.leave(pad(y, (0, 0, start, len(x) - own.stop)), mesh)
+        return y if self.shared is None else y + self.shared(x, rebuild, context)
+
+    def _routed(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        by_expert = Permutation.sorting(chosen)
+        counts = count_keys(chosen, torch.ones_like(chosen), self.router.routing.experts)
+        rows, weights = by_expert.spread(x), by_expert.spread_each(weights)
+        if self.mesh.expert.size == 1:
+            return by_expert.collect(self.experts(rows, weights, counts, Rebuild(by_expert.spread, x)))
+        dispatch = Dispatch(counts, self.mesh.expert)
+        results = self.experts(dispatch.send(rows), dispatch.send(weights), dispatch.counts, None)
+        return by_expert.collect(dispatch.bring_back(results))
+
+
+class Experts(ExpertModule):
+    def __init__(self, name: str, sizes: MixtureShape, shape: Architecture, mesh: Mesh) -> None:
+        super().__init__()
+        self.gate_up = Stack(name, "gate_up_proj", ("gate_proj", "up_proj"), shape.hidden, sizes.width, shape, mesh)
+        self.down = Stack(name, "down_proj", ("down_proj",), sizes.width, shape.hidden, shape, mesh)
+
+    def forward(self, rows: Tensor, weights: Tensor, counts: Tensor, rebuild: Rebuild | None) -> Tensor:
+        """A row's weight goes in before the last product, so that its result need not be kept for the backward pass."""
+        ends, fixed = counts.cumsum(0, dtype=torch.int32), weights.detach()
+        gate_up = self.gate_up(rows, ends, rebuild)
+        return self.down(swiglu(gate_up, weights), ends, Rebuild(lambda kept: swiglu(kept, fixed), gate_up))
+
+
+class Stack(Adaptable):
+    """The same maps of each of this rank's experts. Stacked by rows, they divide evenly over any number of shards."""
+
+    weight: nn.Parameter
+
+    def __init__(
+        self, parent: str, name: str, maps: tuple[str, ...], inputs: int, outputs: int, shape: Architecture, mesh: Mesh
+    ) -> None:
+        super().__init__()
+        self.maps, self.inputs, self.outputs = [f"{parent}.{each}" for each in maps], inputs, outputs
+        self._experts, self._group = shape.experts, mesh.expert
+        self._adapted: list[str] = []
+        self.declare("weight", Placement((self._own(f"{parent}.{name}", len(maps) * outputs, inputs),), shape.init))
+
+    def adapt(self, names: list[str], rank: int, scale: float, dropout: float) -> None:
+        self._adapted, self._scale, self._dropout = names, scale, dropout
+        a = tuple(self._own(f"{name}.lora_A.weight", rank, self.inputs) for name in names)
+        b = tuple(self._own(f"{name}.lora_B.weight", self.outputs, rank) for name in names)
+        self.declare("lora_a", Placement(a, lora_init(self.inputs)))
+        self.declare("lora_b", Placement(b, ZEROS))
+
+    def forward(self, x: Tensor, ends: Tensor, rebuild: Rebuild | None) -> Tensor:
+        y = grouped_linear(x, self.weight.unflatten(0, (len(ends), -1)), ends, rebuild)
+        if not self._adapted:
+            return y
+        if self.training and self._dropout:
+            x, rebuild = dropout(x, self._dropout), None
+        a, b = (
+            self.get_parameter(name).unflatten(0, (len(self._adapted), len(ends), -1)) for name in ("lora_a", "lora_b")
+        )
+        lows = grouped_linear(x, a.transpose(0, 1).flatten(1, 2), ends, rebuild) * self._scale
+        parts = dict(zip(self.maps, y.split(self.outputs, 1), strict=True))
+        for name, low, own_b in zip(self._adapted, lows.split(b.shape[-1], 1), b, strict=True):
+            parts[name] = parts[name] + grouped_linear(low, own_b, ends)
+        return torch.cat(list(parts.values()), 1)
+
+    def _own(self, name: str, rows: int, columns: int) -> Piece:
+        first, count = self._group.part(self._experts)
+        return Piece.whole(name, self._experts * rows, columns).narrow(0, first * rows, count * rows)
+
+
+def unstacked(name: str, shape: tuple[int, ...], experts: int) -> dict[str, Piece]:
+    """A logical tensor as it is published: for a stack, one tensor for each expert and map."""
+    whole, (parent, stacked, rest) = Piece.whole(name, *shape), name.partition(".mlp.experts.")
+    if not (experts and stacked):
+        return {name: whole}
+    ends = {"gate_up_proj": ["gate_proj.weight", "up_proj.weight"], "down_proj": ["down_proj.weight"]}.get(rest, [rest])
+    names = [f"{parent}{stacked}{expert}.{end}" for expert in range(experts) for end in ends]
+    rows = shape[0] // len(names)
+    return {each: whole.narrow(0, index * rows, rows) for index, each in enumerate(names)}

@@ -1,0 +1,139 @@
+"""DeepSeek-V3, with latent attention and a mixture of experts; and V3.2, whose attention is sparse."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
+
+from anygauge.models.architecture import Architecture, Layer, Part
+from anygauge.models.experts import MixtureShape
+from anygauge.models.families.family import fit_per_layer
+from anygauge.models.families.llama import Transformer
+from anygauge.models.feed_forward import FeedForwardShape
+from anygauge.models.indexer import IndexerShape
+from anygauge.models.latent_attention import LatentShape
+from anygauge.models.router import Routing
+
+# What transformers derives or ignores, and would trust if an override had left it behind.
+_DERIVED_KEYS = ("head_dim", "qk_head_dim", "num_mtp_layers")
+
+
+class DeepSeekV3(Transformer):
+    other_keys = (*Transformer.other_keys, "num_key_value_heads")
+
+    max_position_embeddings: PositiveInt = 4096
+    q_lora_rank: NonNegativeInt | None = 1536
+    kv_lora_rank: PositiveInt = 512
+    qk_nope_head_dim: PositiveInt = 128
+    qk_rope_head_dim: PositiveInt = 64
+    v_head_dim: PositiveInt = 128
+    rope_interleave: bool = True
+    attention_bias: Literal[False] = False
+    first_k_dense_replace: NonNegativeInt = 3
+    moe_layer_freq: Literal[1] = 1
+    moe_intermediate_size: PositiveInt = 2048
+    n_routed_experts: PositiveInt = 256
+    n_shared_experts: NonNegativeInt = 1
+    num_experts_per_tok: PositiveInt = 8
+    n_group: PositiveInt = 8
+    topk_group: PositiveInt = 4
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+    scoring_func: Literal["sigmoid", "softmax"] = "sigmoid"
+    norm_topk_prob: bool = True
+    routed_scaling_factor: PositiveFloat = 2.5
+    num_nextn_predict_layers: NonNegativeInt = 1
+
+    @classmethod
+    def standard_config(cls, published: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+        config = super().standard_config(published, overrides)
+        fit_per_layer(config, "mlp_layer_types", {"first_k_dense_replace"}, overrides)
+        config.setdefault("num_nextn_predict_layers", config.get("num_mtp_layers", 1))
+        return {key: value for key, value in config.items() if key not in _DERIVED_KEYS}
+
+    @model_validator(mode="after")
+    def _sizes_fit(self) -> Self:
+        if self.qk_rope_head_dim % 2:
+            raise ValueError("qk_rope_head_dim must be an even number")
+        if self.n_routed_experts % self.n_group or self.topk_group > self.n_group:
+            raise ValueError(f"n_group ({self.n_group}) must divide n_routed_experts, and be at least topk_group")
+        if self.num_experts_per_tok > (reachable := self.n_routed_experts // self.n_group * self.topk_group):
+            raise ValueError(
+                f"num_experts_per_tok is above the {reachable} experts in topk_group of the n_group groups"
+            )
+        return self
+
+    @property
+    def rotary_size(self) -> int:
+        return self.qk_rope_head_dim
+
+    def mixer(self, layer: int) -> LatentShape:
+        sizes = (self.kv_lora_rank, self.qk_nope_head_dim, self.qk_rope_head_dim, self.v_head_dim)
+        return LatentShape(
+            self.num_attention_heads, self.q_lora_rank or None, *sizes, self.rotary().sharpness, self.rope_interleave
+        )
+
+    def feed_forward(self, layer: int) -> Part:
+        if not self._routes(layer):
+            return super().feed_forward(layer)
+        routing = Routing(
+            self.n_routed_experts,
+            self.num_experts_per_tok,
+            self.scoring_func,
+            self.norm_topk_prob,
+            self.routed_scaling_factor,
+            self.n_group,
+            self.topk_group,
+            has_bias=True,
+        )
+        shared = self.moe_intermediate_size * self.n_shared_experts
+        return MixtureShape(routing, self.moe_intermediate_size, FeedForwardShape(shared) if shared else None)
+
+    def predictors(self) -> tuple[Layer, ...]:
+        last = self.num_hidden_layers - 1
+        return (Layer(self.mixer(last), self.feed_forward(last)),) * max(1, self.num_nextn_predict_layers)
+
+    def exported_config(self, config: dict[str, Any], shape: Architecture) -> dict[str, Any]:
+        stated = {"num_key_value_heads": self.num_attention_heads, "q_lora_rank": self.q_lora_rank or None}
+        return super().exported_config(config, shape) | stated | {"num_nextn_predict_layers": len(shape.predictors)}
+
+    def exported_tensors(self, name: str, tensor: Tensor, shape: Architecture) -> Iterator[tuple[str, Tensor]]:
+        """The published files repeat the embedding and the head in each predictor."""
+        yield name, tensor
+        tables = {
+            "embed_tokens": shape.names.embedding,
+            "shared_head.head": shape.names.embedding if shape.tied else shape.names.head,
+        }
+        for layer in range(shape.depth, shape.depth + len(shape.predictors)):
+            for copy in (copy for copy, table in tables.items() if name == f"{table}.weight"):
+                yield f"{shape.names.layers}.{layer}.{copy}.weight", tensor.clone()
+
+    def _routes(self, layer: int) -> bool:
+        return layer >= self.first_k_dense_replace
+
+
+class DeepSeekV32(DeepSeekV3):
+    max_position_embeddings: PositiveInt = 163840
+    q_lora_rank: PositiveInt = 1536
+    rope_interleave: Literal[True] = True
+    index_n_heads: PositiveInt = 64
+    index_head_dim: PositiveInt = 128
+    index_topk: PositiveInt = 2048
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+
+    @model_validator(mode="after")
+    def _indexer_fits(self) -> Self:
+        if self.index_head_dim < self.qk_rope_head_dim:
+            raise ValueError("index_head_dim must be at least qk_rope_head_dim")
+        return self
+
+    def mixer(self, layer: int) -> LatentShape:
+        indexer = IndexerShape(self.index_n_heads, self.index_head_dim, self.index_topk)
+        return replace(super().mixer(layer), indexer=indexer)
+
+    def exported_config(self, config: dict[str, Any], shape: Architecture) -> dict[str, Any]:
+        return super().exported_config(config, shape) | {"architectures": ["DeepseekV32ForCausalLM"]}
+
+    def _routes(self, layer: int) -> bool:
+        return self.mlp_layer_types[layer] == "sparse" if self.mlp_layer_types else super()._routes(layer)

@@ -1,0 +1,51 @@
+"""What a family of models provides."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, PositiveInt
+from torch import Tensor
+
+from anygauge.models.architecture import Architecture, Layer
+
+
+class Family(BaseModel):
+    """A family is its config.json, with transformers' defaults. A `Literal` refuses what the decoder can't compute."""
+
+    other_keys: ClassVar[tuple[str, ...]] = ()  # that `standard_config` reads
+    other_names: ClassVar[dict[str, str]] = {}  # that a tensor may be stored under
+
+    vocab_size: PositiveInt
+    tie_word_embeddings: bool = False
+
+    @classmethod
+    def standard_config(cls, published: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+        """The two as one, in the spelling that the fields have and that is exported."""
+        return published | overrides
+
+    @abstractmethod
+    def architecture(self) -> Architecture: ...
+
+    def predictors(self) -> tuple[Layer, ...]:
+        """The layers for multi-token prediction, if the family has that."""
+        return ()
+
+    def exported_config(self, config: dict[str, Any], shape: Architecture) -> dict[str, Any]:
+        """config.json for a folder that transformers opens with no remote code."""
+        return {key: value for key, value in config.items() if key not in ("auto_map", "quantization_config")}
+
+    def exported_tensors(self, name: str, tensor: Tensor, shape: Architecture) -> Iterator[tuple[str, Tensor]]:
+        """One published tensor, under the names that go with `exported_config`."""
+        yield name, tensor
+
+
+def fit_per_layer(config: dict[str, Any], key: str, derived_from: set[str], overrides: dict[str, Any]) -> None:
+    """transformers writes out a list that follows from other keys, and which would hide overrides of those."""
+    kinds, layers = config.get(key), config.get("num_hidden_layers")
+    if not isinstance(kinds, list) or not kinds or not isinstance(layers, int):
+        return
+    if key not in overrides and overrides.keys() & derived_from:
+        del config[key]
+    else:
+        config[key] = (kinds + kinds[-1:] * layers)[:layers]

@@ -1,0 +1,57 @@
+"""What training, saving and chat need of a model: of our decoder, or of one that transformers builds."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from anygauge.job.schema import Recompute
+from anygauge.models.architecture import Architecture
+from anygauge.models.cache import Cache
+from anygauge.models.objective import Objective, Terms
+from anygauge.models.pack import Pack
+from anygauge.parallel.mesh import Mesh
+from anygauge.parallel.placement import Placed, placed_parameters
+from anygauge.parallel.sharding import Sharding, materialise
+
+
+class LanguageModel(nn.Module, ABC):
+    """One rank's share of some layers: by default, all of all of them. `allocate` takes it off the meta device."""
+
+    pads_rows = False  # it takes a row for each example, and not a pack
+
+    def __init__(self, shape: Architecture, mesh: Mesh, layers: range) -> None:
+        super().__init__()
+        self.shape, self.mesh, self.layers, self.objective = shape, mesh, layers, Objective()
+        self.is_first, self.is_last = layers.start == 0, layers.stop == shape.depth
+        self.device, self.dtype = torch.device("meta"), torch.float32
+        self.recompute: Recompute = "none"
+        self.offloads_activations = False
+
+    @property
+    @abstractmethod
+    def units(self) -> Sequence[nn.Module]:
+        """The layers, each of which FSDP2 gathers as one."""
+
+    @abstractmethod
+    def forward(self, x: Tensor, pack: Pack, terms: Terms | None = None) -> Tensor:
+        """From the pack's tokens to the loss, summed over its trained tokens; or a stage's part of that way."""
+
+    @abstractmethod
+    def next_logits(self, tokens: Tensor, cache: Cache) -> Tensor:
+        """Add tokens to the cached sequence, and score the one after them."""
+
+    @property
+    def stream_dtype(self) -> torch.dtype:
+        return torch.float32 if self.shape.fp32_stream else self.dtype
+
+    @property
+    def tables(self) -> Placed:
+        """The embedding and the head, as far as they are here. A tied pair is one."""
+        names = (self.shape.names.embedding, self.shape.names.head)
+        return [each for each in placed_parameters(self) if each[0].ndim == 2 and each[1].pieces[0].module in names]
+
+    def allocate(self, device: torch.device, dtype: torch.dtype, sharding: Sharding | None = None) -> None:
+        materialise(self, self.units, self.mesh, sharding or Sharding(), device, dtype)
+        self.device, self.dtype = device, dtype

@@ -1,0 +1,183 @@
+"""DeepSeek's multi-head latent attention, dense or sparse.
+
+A token's keys and values come from one short latent vector. Dense attention expands it and takes the usual kernels.
+Sparse attention and generation fold the expansion into the queries and the output, and read the latents as they are.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from anygauge.kernels import attention
+from anygauge.kernels.indexer import Teacher, indexer_loss, select_keys
+from anygauge.kernels.key_blocks import block_values
+from anygauge.kernels.linear import Rebuild
+from anygauge.kernels.rope import rotate
+from anygauge.kernels.sparse_attention import sparse_attention
+from anygauge.models.architecture import Architecture, Footprint, Part, Setting, pairs_seen
+from anygauge.models.cache import Cache
+from anygauge.models.context import Context
+from anygauge.models.indexer import Indexer, IndexerShape
+from anygauge.models.layers import Norm, Projection, Uncut
+from anygauge.models.objective import with_loss
+from anygauge.models.pack import Pack
+from anygauge.parallel.collectives import all_reduce
+from anygauge.parallel.context import all_tokens, context_attention
+from anygauge.parallel.layout import Layout
+from anygauge.parallel.mesh import Mesh
+
+_LATENT_NORM_EPS = 1e-6  # transformers does not take these two norms' from the config
+
+
+@dataclass(frozen=True)
+class LatentShape(Part):
+    heads: int
+    query_rank: int | None  # None projects the queries directly
+    rank: int
+    plain_size: int  # of a query or key head, before its rotary part
+    rotary_size: int
+    value_size: int
+    sharpness: float = 1.0  # YaRN's factor on the scores
+    interleaved: bool = True
+    indexer: IndexerShape | None = None
+
+    @property
+    def head_size(self) -> int:
+        return self.plain_size + self.rotary_size
+
+    def build(self, layer: str, shape: Architecture, mesh: Mesh) -> nn.Module:
+        return LatentAttention(layer, self, shape, mesh)
+
+    def active_weights(self, hidden: int) -> int:
+        queries = self.heads * self.head_size
+        queries = self.query_rank * (hidden + queries) if self.query_rank else hidden * queries
+        keys = hidden * (self.rank + self.rotary_size) + self.rank * self.heads * (self.plain_size + self.value_size)
+        return queries + keys + self.heads * self.value_size * hidden
+
+    def mixing_flops(self, lengths: NDArray[np.float64]) -> float:
+        index = self.indexer
+        scoring = 2 * index.heads * index.head_size * pairs_seen(lengths, None) if index else 0
+        return (
+            6 * self.heads * (self.head_size + self.value_size) * pairs_seen(lengths, index.keys if index else None)
+            + scoring
+        )
+
+    def broken_rule(self, layout: Layout) -> str | None:
+        if self.heads % (layout.tensor * layout.ulysses):
+            return f"tensor x ulysses ({layout.tensor * layout.ulysses}) must divide the model's {self.heads} heads"
+        return None
+
+    def footprint(self, setting: Setting) -> Footprint:
+        layout, size, heads = setting.layout, setting.dtype.itemsize, self.heads // setting.layout.tensor
+        latent, padded = self.rank + self.rotary_size, max(self.head_size, self.value_size)
+        copies = 4 + (not attention.has_flash(setting.device, setting.dtype, padded)) + (layout.ulysses > 1)
+        kept = (
+            size * (2 * (self.query_rank or 0) + 2 * latent + heads * (copies * padded + self.value_size)) + 4 * heads
+        )
+        passing = heads * padded * (5 * size + (52 if layout.ring > 1 else 0))
+        if index := self.indexer:
+            sparse = size * (
+                heads * (latent + self.rank + self.head_size + self.value_size) + latent * layout.context_ranks
+            )
+            kept = max(kept, sparse + 4 * index.keys) + index.head_size * (
+                size * index.heads + 4 * layout.context_ranks
+            )
+            blocks = 16 * min(block_values(setting.device), 256 * (heads + latent) * setting.tokens)
+            passing = max(passing, 2 * size * heads * latent) + blocks // setting.tokens
+        return Footprint(kept, passing)
+
+
+class LatentAttention(nn.Module):
+    def __init__(self, layer: str, sizes: LatentShape, shape: Architecture, mesh: Mesh) -> None:
+        super().__init__()
+        self.layer, self.sizes, self.mesh, name = layer, sizes, mesh, f"{layer}.self_attn"
+        self.heads, queries = sizes.heads // mesh.tensor.size, sizes.heads * sizes.head_size
+        self.stays_dense = False  # while the indexer warms up
+        projection = partial(Projection, name, bias=False, init=shape.init, mesh=mesh)
+        first: dict[str, tuple[int, ...]] = {"q_proj": (queries,)}
+        if sizes.query_rank:
+            first = {"q_a_proj": (Uncut(sizes.query_rank),)}
+            self.q_norm = Norm(f"{name}.q_a_layernorm", sizes.query_rank, _LATENT_NORM_EPS, sees_part=True)
+            self.q_up = projection(sizes.query_rank, {"q_b_proj": (queries,)})
+        self.down = projection(shape.hidden, first | {"kv_a_proj_with_mqa": (Uncut(sizes.rank + sizes.rotary_size),)})
+        self.kv_norm = Norm(f"{name}.kv_a_layernorm", sizes.rank, _LATENT_NORM_EPS, sees_part=True)
+        self.kv_up = projection(sizes.rank, {"kv_b_proj": (sizes.heads * (sizes.plain_size + sizes.value_size),)})
+        self.output = projection(sizes.heads * sizes.value_size, {"o_proj": (shape.hidden,)}, splits_input=True)
+        self.indexer = None
+        if sizes.indexer and sizes.query_rank:
+            self.indexer = Indexer(f"{name}.indexer", sizes.indexer, sizes.query_rank, shape)
+
+    def forward(self, x: Tensor, rebuild: Rebuild | None, context: Context) -> Tensor:
+        sizes, sequence, terms = self.sizes, context.sequence, context.terms
+        widths = [sizes.query_rank or self.heads * sizes.head_size, sizes.rank, sizes.rotary_size]
+        q, latent, rotary_key = self.down(x, rebuild).split(widths, 1)
+        if sizes.query_rank:
+            q = self.q_up(latent_query := self.q_norm(q))
+        q = rotate(q.unflatten(1, (self.heads, -1)), context.cos, context.sin, sizes.plain_size, sizes.interleaved)
+        latent = self.kv_norm(latent)
+        rotary_key = rotate(rotary_key[:, None], context.cos, context.sin, 0, sizes.interleaved)
+
+        selects = self._selects(sequence)
+        teaches = self.indexer is not None and terms is not None and terms.objective.indexer != "frozen"
+        dense = isinstance(sequence, Pack) and not selects
+        if dense and not teaches:
+            return self.output(self._dense(q, latent, rotary_key, context))
+
+        selected = None
+        if self.indexer is not None and (teaches or selects):
+            with torch.set_grad_enabled(teaches):
+                index = self.indexer(x, latent_query, context)
+                index = index._replace(keys=self._of_all_tokens("index", index.keys, context))
+            selected = select_keys(index, context.reach, self.indexer.sizes.keys) if selects else None
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not dense):
+            expansion = self.kv_up.matrix(x.dtype).unflatten(0, (self.heads, -1))
+            to_keys, to_values = expansion.split([sizes.plain_size, sizes.value_size], 1)
+            plain, rotary = q.split([sizes.plain_size, sizes.rotary_size], 2)
+            folded = torch.cat((torch.einsum("thd,hdr->thr", plain, to_keys), rotary), 2)
+            keys = self._of_all_tokens("latent", torch.cat((latent, rotary_key[:, 0]), 1), context)
+        scale = sizes.sharpness * sizes.head_size**-0.5
+        if dense:
+            mixed = self._dense(q, latent, rotary_key, context)
+        else:
+            mixed = sparse_attention(folded, keys, sizes.rank, scale, context.reach, selected)
+            mixed = torch.einsum("thr,hdr->thd", mixed, to_values).flatten(1)
+        y = self.output(mixed)
+        if terms is None or not teaches:
+            return y
+        teacher = Teacher(folded.detach(), keys.detach(), scale, partial(all_reduce, group=self.mesh.tensor))
+        loss = indexer_loss(index, teacher, context.reach, selected, context.real) / self.mesh.tensor.size
+        terms.record("indexer_loss", self.layer, loss)
+        return with_loss(y, loss, terms.per_token)
+
+    def _selects(self, sequence: Pack | Cache) -> bool:
+        """Where no example has more tokens than a query keeps, sparse attention is dense attention."""
+        if self.indexer is None or self.stays_dense:
+            return False
+        return isinstance(sequence, Cache) or max(sequence.whole.lengths) > self.indexer.sizes.keys
+
+    def _dense(self, q: Tensor, latent: Tensor, rotary_key: Tensor, context: Context) -> Tensor:
+        sizes, pack = self.sizes, context.sequence
+        assert isinstance(pack, Pack)
+        k, v = self.kv_up(latent).unflatten(1, (self.heads, -1)).split([sizes.plain_size, sizes.value_size], 2)
+        k = torch.cat((k, rotary_key.expand(-1, self.heads, -1)), 2)
+        q = q if sizes.sharpness == 1 else q * sizes.sharpness
+        return context_attention(q, k, v, pack.offsets, pack.lengths, None, self.mesh).flatten(1)
+
+    def _of_all_tokens(self, what: str, rows: Tensor, context: Context) -> Tensor:
+        if isinstance(context.sequence, Cache):
+            return context.sequence.extend(f"{self.layer} {what}", rows)
+        return all_tokens(rows, context.order, self.mesh)
+
+
+def train_indexers(model: nn.Module, stage: str) -> None:
+    """Freezes what `train.indexer` says does not learn."""
+    if stage == "warmup":
+        model.requires_grad_(False)
+    for module in model.modules():
+        if isinstance(module, LatentAttention) and module.indexer is not None:
+            module.indexer.requires_grad_(stage != "frozen")
+            module.stays_dense = stage == "warmup"

@@ -1,0 +1,39 @@
+"""Settles the job's keys for balancing, the indexer and multi-token prediction, and refuses those that can't apply."""
+
+from anygauge.job.errors import InputError
+from anygauge.job.schema import TrainSection
+from anygauge.models.experts import MixtureShape
+from anygauge.models.families import Family
+from anygauge.models.latent_attention import LatentShape
+from anygauge.models.objective import Objective
+
+_USUAL_BALANCING = 1e-3  # DeepSeek-V3's bias rate, and Qwen3's loss weight
+
+
+def choose_objective(train: TrainSection, family: Family, pretrained: bool, lora: bool) -> Objective:
+    parts = family.architecture().parts
+    routings = [part.routing for part in parts if isinstance(part, MixtureShape)]
+    has_bias = any(routing.has_bias for routing in routings)
+    has_indexer = any(isinstance(part, LatentShape) and part.indexer for part in parts)
+    warms_up = train.indexer == "warmup"
+    frozen = "the weights that LoRA freezes" if lora else "the weights that the indexer's warm-up freezes"
+    balancing = "balance_bias_rate" if train.balance_bias_rate else "balance_loss_weight"
+    for key, problem, applies in (
+        (balancing, "this model has no experts", not routings),
+        ("balance_bias_rate", "this model's routers have no bias; train.balance_loss_weight needs none", not has_bias),
+        ("balance_bias_rate", f"the biases are among {frozen}", lora or warms_up),
+        ("balance_loss_weight", f"the routers are among {frozen}", warms_up),
+        ("mtp_weight", "this model has no multi-token prediction", not family.predictors()),
+        ("mtp_weight", f"the predicting layers are among {frozen}", lora or warms_up),
+    ):
+        if applies and getattr(train, key):
+            raise InputError(f"train.{key} can't apply: {problem}. Leave it out.")
+    if warms_up and (lora or not has_indexer):
+        problem = "LoRA leaves the indexer frozen" if has_indexer else "this model has no indexer"
+        raise InputError(f"train.indexer=warmup can't apply: {problem}. Leave it out.")
+
+    by_default = _USUAL_BALANCING if routings and not (pretrained or lora or warms_up) else 0.0
+    rate, weight = train.balance_bias_rate, train.balance_loss_weight
+    rate = by_default * has_bias if rate is None else rate
+    weight = by_default * (not has_bias) if weight is None else weight
+    return Objective(rate, weight, train.indexer if has_indexer and not lora else "frozen", train.mtp_weight)

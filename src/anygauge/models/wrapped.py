@@ -1,0 +1,205 @@
+"""A model that transformers builds and runs, as it is. We add placements, LoRA pairs and the loss."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, dropout, linear
+from torch.nn.utils.rnn import pad_sequence
+
+from anygauge.job.errors import InputError, first_line
+from anygauge.models.architecture import Architecture, Names
+from anygauge.models.cache import Cache
+from anygauge.models.language_model import LanguageModel
+from anygauge.models.layers import ZEROS, Adaptable, lora_init
+from anygauge.models.objective import Terms
+from anygauge.models.pack import Pack, upload
+from anygauge.parallel.mesh import Mesh
+from anygauge.parallel.placement import Piece, Placement
+from anygauge.parallel.sharding import Sharding
+
+
+class Wrapped(LanguageModel):
+    pads_rows = True
+
+    def __init__(self, config: Any, shape: Architecture, mesh: Mesh, source: str) -> None:
+        from transformers import AutoModelForCausalLM
+        from transformers.pytorch_utils import Conv1D
+
+        super().__init__(shape, mesh, range(shape.depth))
+        self.config = copy.deepcopy(config)
+        if hasattr(config, "tie_word_embeddings"):
+            self.config.tie_word_embeddings = shape.tied
+        with _building(source), torch.device("meta"):
+            self.inner: Any = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=torch.float32)
+        names = {module: name for name, module in self.inner.named_modules()}
+        embedding, head = self.inner.get_input_embeddings(), self.inner.get_output_embeddings()
+        self.shape = replace(shape, names=Names(names[embedding], names.get(head, "")))
+        self._aliases = _place_parameters(self.inner, source)
+        decoder = self.inner.get_decoder()
+        used = {*decoder.parameters(), *(head.parameters() if head else ())}
+        if len(getattr(config, "sub_configs", ())) > 1:  # text reaches no vision or audio tower
+            for parameter in set(self.inner.parameters()) - used:
+                parameter.requires_grad_(False)
+        for module in [each for each in decoder.modules() if isinstance(each, nn.Linear | Conv1D) and each is not head]:
+            LowRank(names[module], module, transposed=isinstance(module, Conv1D))
+
+    @property
+    def units(self) -> Sequence[nn.Module]:
+        lists = (each for each in self.inner.get_decoder().modules() if isinstance(each, nn.ModuleList))
+        return next((list(each) for each in lists if len(each) == self.shape.depth), [])
+
+    def allocate(self, device: torch.device, dtype: torch.dtype, sharding: Sharding | None = None) -> None:
+        super().allocate(device, dtype, sharding)
+        for (module, name), (owner, owners_name) in self._aliases.items():  # storage has parted them
+            setattr(module, name, getattr(owner, owners_name))
+        for unit in (self, *self.units):  # or FSDP2 would mix up the gradients of experts that a rank left idle
+            if keep_unused := getattr(unit, "set_reduce_scatter_unused_params", None):
+                keep_unused(True)
+
+    def forward(self, x: Tensor, pack: Pack, terms: Terms | None = None) -> Tensor:
+        if (
+            self.recompute == "full"
+            and not self.inner.is_gradient_checkpointing
+            and self.inner.supports_gradient_checkpointing
+        ):
+            self.inner.gradient_checkpointing_enable({"use_reentrant": False})
+        rows = pad_sequence(list(x.split(list(pack.lengths))), batch_first=True)
+        real = torch.arange(rows.shape[1], device=x.device) < pack.offsets.diff()[:, None]
+        logits = self._run(input_ids=rows, attention_mask=real.long(), use_cache=False).logits
+        row = upload((pack.whole.positions == 0).cumsum() - 1, x.device)
+        chosen = logits[row[pack.trained], pack.positions[pack.trained]]
+        return cross_entropy(chosen.float(), pack.targets, reduction="sum")
+
+    def next_logits(self, tokens: Tensor, cache: Cache) -> Tensor:
+        """A model that returns no cache under the usual name reads the whole sequence again."""
+        everything, past = cache.extend("tokens", tokens), cache.states.get("past")
+        output = self._run(
+            input_ids=(everything if past is None else tokens)[None],
+            use_cache=True,
+            **({} if past is None else {"past_key_values": past}),
+        )
+        cache.states["past"], cache.length = output.get("past_key_values"), len(everything)
+        return output.logits[0, -1].float()
+
+    def _run(self, **arguments: Any) -> Any:
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return self.inner(**arguments)
+
+
+class LowRank(Adaptable):
+    """Lies idle inside a linear module until it is adapted, and then adds its update through a forward hook."""
+
+    lora_a: nn.Parameter
+    lora_b: nn.Parameter
+
+    def __init__(self, name: str, module: Any, transposed: bool) -> None:
+        super().__init__()
+        self.maps, self.transposed, self._hook = [name], transposed, module.register_forward_hook
+        self.outputs, self.inputs = module.weight.T.shape if transposed else module.weight.shape
+        module.low_rank = self
+
+    def adapt(self, names: list[str], rank: int, scale: float, dropout: float) -> None:
+        self._scale, self._dropout = scale, dropout
+        self.declare(
+            "lora_a", Placement((Piece.whole(f"{names[0]}.lora_A.weight", rank, self.inputs),), lora_init(self.inputs))
+        )
+        self.declare("lora_b", Placement((Piece.whole(f"{names[0]}.lora_B.weight", self.outputs, rank),), ZEROS))
+        self._hook(lambda module, inputs, output: output + self(inputs[0]).to(output.dtype))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(linear(dropout(x, self._dropout, self.training), self.lora_a) * self._scale, self.lora_b)
+
+
+class HostModel:
+    """The starting values, from transformers' own loader or initialiser. They are in host memory until closed."""
+
+    def __init__(self, model: Wrapped, folder: Path | None, source: str, seed: int, was_tied: bool) -> None:
+        self._config, self._folder, self._source, self._seed = model.config, folder, source, seed
+        self._unties = was_tied and not model.shape.tied
+
+    @cached_property
+    def model(self) -> Any:
+        from transformers import AutoModelForCausalLM
+
+        config, maker = copy.deepcopy(self._config), cast(Any, AutoModelForCausalLM)
+        if self._unties:
+            config.tie_word_embeddings = True
+        with _building(self._source), torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(self._seed)
+            if self._folder is None:
+                model = maker.from_config(config, dtype=torch.float32)
+            else:
+                model, found = maker.from_pretrained(self._folder, config=config, output_loading_info=True)
+                if found["missing_keys"]:
+                    raise ValueError(f"its weights lack {min(found['missing_keys'])}")
+        if self._unties:
+            head: Any = model.get_output_embeddings()
+            head.weight = nn.Parameter(head.weight.detach().clone())
+            model.config.tie_word_embeddings = False
+        return model
+
+    def read(self, piece: Piece) -> Tensor:
+        return self.model.get_parameter(piece.name).detach()[piece.box]
+
+    def fill_buffers(self, allocated: nn.Module) -> None:
+        for wrapped in (each for each in allocated.modules() if isinstance(each, Wrapped)):
+            for name, buffer in wrapped.inner.named_buffers(remove_duplicate=False):
+                buffer.copy_(self.model.get_buffer(name))
+
+    def save(self, folder: Path, tensors: dict[str, Tensor], config_changes: dict[str, Any]) -> None:
+        """Through transformers, which knows the names that this model is published under."""
+        model = self.model
+        self.close()  # its values are about to change
+        for name, tensor in tensors.items():
+            model.get_parameter(name).data = tensor
+        model.config.update(config_changes)
+        with _quietly():
+            model.save_pretrained(folder)
+
+    def close(self) -> None:
+        vars(self).pop("model", None)
+
+
+def _place_parameters(model: nn.Module, source: str) -> dict[tuple[nn.Module, str], tuple[nn.Module, str]]:
+    """A shared parameter is placed once. Returns the other modules that hold it, each with its owner."""
+    owners: dict[nn.Parameter, tuple[nn.Module, str]] = {}
+    aliases = {}
+    for prefix, module in model.named_modules():
+        placements = vars(module)["placements"] = {}
+        for name, parameter in module.named_parameters(recurse=False):
+            if not parameter.ndim:
+                raise InputError(f"Can't train {source}: its {prefix}.{name} is a single number, which FSDP2 refuses.")
+            if (owner := owners.setdefault(parameter, (module, name))) != (module, name):
+                aliases[module, name] = owner
+            else:
+                placements[name] = Placement((Piece.whole(f"{prefix}.{name}".lstrip("."), *parameter.shape),), ZEROS)
+    return aliases
+
+
+@contextmanager
+def _building(source: str) -> Iterator[None]:
+    try:
+        with _quietly():
+            yield
+    except (ValueError, RuntimeError, OSError, ImportError, AssertionError) as error:
+        raise InputError(f"transformers can't build {source}: {first_line(error)}. Check model.overrides.") from None
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    from transformers.utils import logging
+
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
