@@ -7,6 +7,9 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
 torch.set_num_threads(1)
+if hasattr(os, "SCHED_BATCH"):
+    # With more ranks than cores, a woken gloo thread spins on a lock that the thread it displaced still holds.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import support
 

@@ -310,6 +310,13 @@ def assert_near(ours, theirs, tolerance=1e-4, what=""):
     assert error <= tolerance, f"{what}: {error:.2e}"
 
 
+def assert_near_or_zero(ours, theirs, tolerance=1e-4):
+    """For tensors of which some are exactly zero: the gradient of LoRA's A while B is, or an idle expert's B."""
+    zeros = {name for name in theirs if not theirs[name].any()}
+    assert len(zeros) < len(theirs) and not any(ours[name].any() for name in zeros)
+    assert_near(*({name: each[name] for name in each if name not in zeros} for each in (ours, theirs)), tolerance)
+
+
 def metrics(run, key="loss"):
     lines = [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
     return [line for line in lines if key in line]

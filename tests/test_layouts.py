@@ -8,7 +8,7 @@ import pytest
 import support
 import torch
 from ranks import assemble, on_ranks, train_and_record
-from support import assert_near, series
+from support import assert_near_or_zero, series
 
 import anygauge
 
@@ -67,13 +67,10 @@ def check(train):
         (output, recorded), (expected_output, expected) = train(name, ranks, *settings), alone[name]
         torch.testing.assert_close(assemble(recorded, 0, "weights"), assemble(expected, 0, "weights"), rtol=0, atol=0)
         for step in range(STEPS):
-            ours, theirs = assemble(recorded, step, "gradients"), assemble(expected, step, "gradients")
-            for zero in [key for key in theirs if not theirs[key].any()]:  # LoRA's A, while B is still zero
-                assert not ours.pop(zero).any() and theirs.pop(zero) is not None
-            assert_near(ours, theirs)
+            assert_near_or_zero(assemble(recorded, step, "gradients"), assemble(expected, step, "gradients"))
         for key in ("loss", "grad_norm", "eval_loss", "tokens", *MEASURES):
             assert dict(series(output, key)) == pytest.approx(dict(series(expected_output, key)), rel=1e-4), key
-        assert_near(support.saved_tensors(f"{output}/model"), support.saved_tensors(f"{expected_output}/model"))
+        assert_near_or_zero(*(support.saved_tensors(f"{each}/model") for each in (output, expected_output)))
         return json.loads((support.Path(output) / "ranks.json").read_text()), output
 
     return compare
