@@ -39,8 +39,8 @@ class Killed(BaseException):
 def during_call(monkeypatch, module, name, number, action):
     real, calls = getattr(module, name), iter(range(1, 10_000))
 
-    def wrapper(*arguments):
-        result = real(*arguments)
+    def wrapper(*arguments, **options):
+        result = real(*arguments, **options)
         if next(calls) == number:
             action()
         return result

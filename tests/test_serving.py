@@ -49,7 +49,7 @@ def assert_logits(model, expected):
     [
         *(
             (family, ["lora.rank=4", "lora.alpha=7"])
-            for family in ("llama3", "mistral", "qwen2", "qwen3-yarn", "baichuan")
+            for family in ("llama3", "mistral", "qwen2", "qwen3-yarn", "baichuan", "qwen3-moe", "deepseek-v32", "mamba2")
         ),
         ("llama-biases", ["lora.targets=q_proj,v_proj", "lora.extra_modules=norm,down_proj", "lora.dropout=0.1"]),
         ("llama-tied", ["lora.extra_modules=lm_head"]),

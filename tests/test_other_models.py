@@ -1,0 +1,127 @@
+"""Models that run on transformers' own code."""
+
+import importlib.util
+import json
+import random
+
+import pytest
+import support
+import torch
+from ranks import assemble, on_ranks, train_and_record
+from support import assert_near, load_ours, load_reference, pack, reference_logits
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import anygauge
+from anygauge import InputError
+from anygauge.data.packing import deal_rows
+
+pytestmark = pytest.mark.usefixtures("fp32_cpu")
+
+EXAMPLES = support.random_examples([9, 41, 2, 17])
+NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+CONFIGS = {
+    "gpt2": NO_DROPOUT,
+    "gemma2": {"head_dim": 8, "sliding_window": 5, "final_logit_softcapping": 2.0},
+    "phi": {},
+    "mixtral": {"num_local_experts": 4},
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    made = {}
+
+    def save(kind):
+        if kind not in made:
+            torch.manual_seed(0)
+            config = AutoConfig.for_model(kind, **support.SHAPE, **CONFIGS.get(kind, {}), initializer_range=0.15)
+            made[kind] = support.save_tokenizer(tmp_path_factory.mktemp(kind))
+            AutoModelForCausalLM.from_config(config).save_pretrained(made[kind])
+        return made[kind]
+
+    return save
+
+
+def each_alone(model, examples):
+    trained = [int(flags.sum()) for _, flags in examples]
+    return sum(support.reference_loss(model, [each]) * count for each, count in zip(examples, trained, strict=True)) / sum(trained)
+
+
+@pytest.mark.parametrize(("kind", "recompute"), [("gpt2", "none"), ("gemma2", "full"), ("phi", "none"), ("mixtral", "selective")])
+def test_a_pack_gives_the_gradients_of_its_examples_run_alone(folder, kind, recompute):
+    ours, theirs = load_ours(folder(kind)), load_reference(folder(kind))
+    ours.recompute = recompute
+    (expected := each_alone(theirs, EXAMPLES)).backward()
+    assert_near(support.accumulate_gradients(ours, [pack(EXAMPLES), pack([])]), expected, 1e-6)
+    gradients, theirs = support.our_gradients(ours), {name: each.grad for name, each in theirs.named_parameters()}
+    torch.testing.assert_close(gradients, theirs, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("gpt2", ["lora.rank=4"]), ("gemma2", ["lora.extra_modules=lm_head"]), ("gpt2", []), ("mixtral", [])],
+)
+def test_what_is_saved_and_exported_has_the_trained_loss(make_job, folder, rows, tmp_path, kind, settings):
+    result = anygauge.train(make_job(f"model.source={folder(kind)}", f"data.val={rows}", *settings))
+    assert result.eval_loss < support.series(result.output, "eval_loss")[0][1] - 0.01
+    merged = anygauge.export(result.output, tmp_path / "merged").folder
+    assert anygauge.evaluate(merged, [f"data.val={rows}"])["rows.jsonl"].loss == pytest.approx(result.eval_loss, rel=1e-5)
+    saved = load_reference(folder(kind), result.model) if settings else load_reference(result.model)
+    assert_near(reference_logits(saved, EXAMPLES), reference_logits(load_reference(merged), EXAMPLES))
+
+
+@pytest.mark.parametrize("settings", [["model.init=random"], ["lora.rank=3", "parallel.sharding=full"]])
+def test_two_ranks_give_the_gradients_of_one(make_job, folder, settings):
+    settings = [f"model.source={folder('gpt2')}", "optimizer.eps=1e-3", "train.batch_size=3", *settings]
+    alone, both = (on_ranks(count, train_and_record, make_job(*settings, output=str(count))) for count in (1, 2))
+    for step in range(4):  # the last has one row, and leaves a rank none
+        torch.testing.assert_close(assemble(both, step, "gradients"), assemble(alone, step, "gradients"), rtol=1e-4, atol=1e-6)
+
+
+def test_rows_are_grouped_so_that_their_padding_stays_within_the_budget():
+    rng = random.Random(0)
+    for _ in range(200):
+        lengths, budget, ranks = [rng.randint(1, 60) for _ in range(rng.randint(1, 30))], rng.randint(1, 200), rng.randint(1, 4)
+        groups = deal_rows(lengths, budget, ranks)
+        assert len(groups) % ranks == 0 and sorted(index for group in groups for index in group) == list(range(len(lengths)))
+        assert all(len(group) < 2 or len(group) * max(lengths[index] for index in group) <= budget for group in groups)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["parallel.tensor=2", "launch.procs=2"], "(?s)only parallel.shard and parallel.replicate.*parallel.tensor=1"),
+        (["model.overrides.n_layers=1"], "Did you mean n_layer"),
+        (["model.overrides.n_layer=3"], "its weights lack transformer.h.2"),
+        (["data.train=mock"], "only 512 positions. Set data.seq_len=512"),
+        (["model.overrides.model_type=bert"], "not a causal language model"),
+        (["lora.targets=q_proj"], "Its projections are c_attn, c_proj, c_fc"),
+    ],
+)
+def test_what_cannot_work_is_refused(make_job, folder, tmp_path, settings, message):
+    with pytest.raises(InputError, match=message):
+        anygauge.train(make_job(f"model.source={folder('gpt2')}", *settings))
+    assert not (tmp_path / "run").exists()
+
+
+def test_without_transformers_the_extra_is_named(folder, monkeypatch):
+    source = folder("gpt2")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(InputError, match=r"anygauge\[transformers\]"):
+        load_ours(source)
+
+
+@pytest.mark.hub
+def test_distilgpt2_learns_with_lora_and_answers_as_under_peft(tmp_path, capsys):
+    name, rows = "distilbert/distilgpt2", support.ROOT / "examples/ferry.jsonl"
+    settings = {"model.source": name, "data.train": rows, "data.val_size": 2, "lora.rank": 8, "optimizer.lr": 2e-3}
+    result = anygauge.train(anygauge.load_job(None, settings | {"output": tmp_path, "train.steps": 3, "train.batch_size": 2}))
+    assert "slower path" in capsys.readouterr().out
+    assert result.eval_loss < support.series(tmp_path, "eval_loss")[0][1] - 0.1
+    assert json.loads((result.model / "adapter_config.json").read_text())["fan_in_fan_out"]
+    tokenizer, question = AutoTokenizer.from_pretrained(result.model), "When is the ferry?"
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], return_tensors="pt")
+    generated = load_reference(name, result.model).generate(**prompt, max_new_tokens=6, do_sample=False)
+    expected = tokenizer.decode(generated[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+    assert anygauge.chat(tmp_path, question, max_tokens=6) == expected
