@@ -98,5 +98,5 @@ class _ConvolvedScan(torch.autograd.Function):
         dtaps = convolution.backward(
             dconvolved, wide, weights.convolution, weights.convolution_bias, positions, dwide, any(trains[:2])
         )
-        gradients = zip((*dtaps, *dper_head), parameters, trains, strict=True)
-        return dinputs, None, None, *(gradient.to(of.dtype) if wanted else None for gradient, of, wanted in gradients)
+        gradients = zip((*dtaps, *dper_head), trains, strict=True)  # autograd casts each to its weight's type
+        return dinputs, None, None, *(gradient if wanted else None for gradient, wanted in gradients)

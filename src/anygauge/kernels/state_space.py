@@ -14,7 +14,7 @@ from torch.nn.functional import pad, softplus, threshold
 
 from anygauge.kernels import dispatch
 
-_CHUNK = 32
+_CHUNK = 64
 # The portable path takes a span of tokens at a time, so that its temporaries stay in cache whatever the length.
 _SPAN = 256
 _NEGLIGIBLE = -50.0  # a smaller log-decay counts as total, which keeps slow subnormal numbers out of the products

@@ -28,8 +28,7 @@ from anygauge.kernels.triton.scan_states import Factors
 
 _MOST_HEADS_PER_PROGRAM = 8
 _USUAL = {"CHUNK": 64, "num_warps": 4, "num_stages": 2}
-# For fp32 and for large states. Left to choose, ptxas can give such a kernel 32 registers and spill the rest.
-_CRAMPED = {"CHUNK": 32, "num_warps": 8, "num_stages": 1, "maxnreg": 255}
+_CRAMPED = {"CHUNK": 32, "num_warps": 8, "num_stages": 1}  # for fp32 and for large states
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -176,7 +175,7 @@ def group_gradient_kernel(
     own = tl.load(own_at + offset, mask=in_b, other=0.0)
     scale_row = tl.where(backwards != 0, FROM_START, STEP_TO_END)
     term_row = tl.where(backwards != 0, STATE_TO_TOKEN, TOKEN_TO_STATE)
-    for index in tl.range(HEADS // GROUPS, num_stages=3 if CHUNK == 64 else 1):
+    for index in tl.range(HEADS // GROUPS, num_stages=3 if CHUNK == 64 else 1):  # usual tiles leave room for three
         head = group * (HEADS // GROUPS) + index
         entry = chunk * HEADS + head
         left = tl.load(per_head_at + token * per_head_stride + head * HEAD_SIZE + channel[None, :], in_x, other=0.0)
@@ -236,8 +235,9 @@ def backward(
 
     run = max(size for size in range(1, _MOST_HEADS_PER_PROGRAM + 1) if heads // groups % size == 0)
     dscores = table.new_empty((chunks, heads // run, chunk, chunk))
+    # Left to choose, ptxas sometimes gives this kernel few registers and spills the rest.
     head_gradient_kernel[(chunks * heads // run,)](
-        dy, x, b, c, table, per_head, dstates, dsignals.x, dscores, terms, tokens, run, **tiling
+        dy, x, b, c, table, per_head, dstates, dsignals.x, dscores, terms, tokens, run, **tiling, maxnreg=255
     )
     for factors, other, opposite, gradient in ((forwards, c, dstates, dsignals.b), (backwards, b, states, dsignals.c)):
         group_gradient_kernel[(chunks * groups,)](
