@@ -45,4 +45,4 @@ dispatch.use_triton = lambda device: True
 gate, inputs = torch.zeros(5, 4384, dtype=torch.bfloat16, requires_grad=True).split([2048, 2336], dim=1)
 *weights, scale = (torch.zeros(size, requires_grad=True) for size in ((2304, 4), 2304, 32, 32, 32, 2048))
 y = scan.convolved_scan(inputs, scan.ScanWeights(*weights), torch.arange(5), scan.ScanShape(32, 64, 1, 128))
-sum(gated_norm.gated_norm(y, gate, scale, 1, 1e-5, over_ranks) for over_ranks in (None, torch.clone)).sum().backward()
+gated_norm.gated_norm(y, gate, scale, 1, 1e-5).sum().backward()

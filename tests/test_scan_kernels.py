@@ -27,6 +27,11 @@ def dtype(request):
     return request.param
 
 
+@pytest.fixture(autouse=True)
+def short_portable_chunks(monkeypatch):
+    monkeypatch.setattr(state_space, "_CHUNK", 16)
+
+
 @pytest.fixture
 def short_spans(monkeypatch):
     """Lets a few tokens and heads cross every kind of boundary."""
@@ -81,6 +86,12 @@ def slow_decay(inputs, weights):
     return inputs, weights._replace(log_decay=shifted(weights.log_decay, -5))
 
 
+def within_fp16(inputs, weights):
+    """Unit taps, a wide state and a long memory would give results that fp16 cannot hold."""
+    taps, bias = weights.convolution / 8, weights.convolution_bias / 8
+    return slow_decay(inputs, weights._replace(convolution=taps, convolution_bias=bias))
+
+
 def compare_scan(lengths, shape, device, dtype, adjust=slow_decay, taps=4, frozen=()):
     def arguments(wide, *weights):
         strided = (torch.stack((weight, weight), -1)[..., 0] for weight in weights)
@@ -97,14 +108,14 @@ def compare_scan(lengths, shape, device, dtype, adjust=slow_decay, taps=4, froze
 
 
 def test_state_is_carried_across_chunks_and_spans(device, short_spans):
-    compare_scan([5, 126], SMALL, device, torch.float32)
+    compare_scan([5, 126], ScanShape(1, 8, 1, 12), device, torch.float32)
 
 
 def test_groups_and_resets_inside_and_at_the_edges_of_chunks(device, dtype):
-    compare_scan([7, 1, 2, 22, 31, 1, 6] if dtype == torch.float32 else [7, 1, 2, 54, 66], GROUPED, device, dtype)
+    compare_scan([7, 1, 2, 21, 1, 6] if dtype == torch.float32 else [7, 1, 2, 22, 41], GROUPED, device, dtype)
 
 
-def test_step_limits_and_a_short_convolution_without_bias(device):
+def test_step_limits_and_a_short_convolution_without_bias(device, short_spans):
     def without_bias(inputs, weights):
         return inputs, weights._replace(convolution_bias=None)
 
@@ -125,7 +136,7 @@ def test_one_token_and_frozen_weights(device):
 
 
 def test_a_state_too_large_for_the_triton_tiles(device):
-    compare_scan([5], ScanShape(1, 2, 1, 260), device, torch.float16, taps=2)
+    compare_scan([5], ScanShape(1, 260, 1, 2), device, torch.float16, taps=2)
 
 
 def test_a_huge_example_leaves_its_neighbours_alone(device):
@@ -142,7 +153,7 @@ def test_a_huge_example_leaves_its_neighbours_alone(device):
 @pytest.mark.parametrize("dtype", list(TOLERANCE), ids=str)
 @pytest.mark.parametrize("shape", [ScanShape(16, 64, 1, 128), ScanShape(4, 128, 2, 128), ScanShape(2, 64, 1, 256)])
 def test_scan_with_real_tiles(dtype, shape):
-    compare_scan([70, 1000, 1, 17, 30], shape, torch.device("cuda"), dtype)
+    compare_scan([70, 1000, 1, 17, 30], shape, torch.device("cuda"), dtype, within_fp16)
 
 
 @pytest.mark.parametrize("dtype", list(TOLERANCE), ids=str)
