@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from workloads import ALPHA, LEARNING_RATE, RANK, Row, Workload, write_tokenizer
@@ -52,12 +53,14 @@ def _write_rows(workload: Workload, rows: list[Row], scratch: Path) -> Path:
 
 
 def train_torchtitan(peer: str, workload: Workload, rows: list[Row], scratch: Path) -> list[Line]:
-    """Its own trainer on its Qwen3-1.7B, read from its log."""
+    """Its own trainer on its own form of the model, read from its log."""
     write_tokenizer(scratch)
+    family = str(workload.config()["model_type"])
     settings = {
         "job.dump_folder": scratch / "run",
-        "model.name": "qwen3",
-        "model.flavor": "1.7B",
+        "model.name": family,
+        "model.flavor": {"qwen3": "1.7B", "deepseek_v3": "16B-cut"}[family],
+        "experimental.custom_import": "torchtitan_flavours",
         "model.hf_assets_path": scratch,
         "training.dataset": "c4_test",
         "training.dataset_path": _write_rows(workload, rows, scratch),
@@ -74,7 +77,9 @@ def train_torchtitan(peer: str, workload: Workload, rows: list[Row], scratch: Pa
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     lines, text, tokens = [], "", workload.rows_per_step * (workload.length or 0)
     command = [*launcher, "-m", "torchtitan.train", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=Path(__file__).parent
+    ) as process:
         for printed in process.stdout or ():
             text = printed if "Error" in printed and "ChildFailed" not in printed else text
             if found := re.search(r"loss: +(\S+) +grad_norm: +(\S+) +memory: +([\d.]+)GiB", printed):
@@ -122,6 +127,8 @@ def train_peer(peer: str, workload: Workload, rows: list[Row], scratch: Path) ->
 def _peer_model(library: str, workload: Workload, scratch: Path) -> Any:
     if library == "unsloth":  # it patches the others, so it has to be imported before them
         from unsloth import FastLanguageModel
+    if library == "mamba_ssm":
+        return _original_mamba(workload)
     import torch
     from peft import LoraConfig, get_peft_model
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -130,12 +137,14 @@ def _peer_model(library: str, workload: Workload, scratch: Path) -> Any:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama()
-    dtype = torch.bfloat16 if workload.precision == "bf16" else torch.float32
+    dtype = torch.bfloat16 if workload.precision == "bf16" and not workload.pretrains else torch.float32
     if isinstance(workload.model, str):
         base = AutoModelForCausalLM.from_pretrained(workload.model, dtype=dtype).to(workload.device)
     else:
         with torch.device(workload.device):
             base = AutoModelForCausalLM.from_config(AutoConfig.for_model(**workload.config()), dtype=dtype)
+    if workload.pretrains:
+        return base
     lora = {"r": RANK, "lora_alpha": ALPHA, "target_modules": _PROJECTIONS}
     if library == "unsloth":  # it loads only from a folder
         base.save_pretrained(scratch)
@@ -150,10 +159,30 @@ def _peer_model(library: str, workload: Workload, scratch: Path) -> Any:
     return get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **lora))
 
 
+def _original_mamba(workload: Workload) -> Any:
+    """On its fused path, which needs causal_conv1d, with the call and the loss of a transformers model."""
+    import torch
+    from mamba_ssm.models.config_mamba import MambaConfig
+    from mamba_ssm.models.mixer_seq_simple import MambaLMHeadModel
+
+    class WithLoss(MambaLMHeadModel):
+        def forward(self, input_ids: Any, labels: Any, num_items_in_batch: int, **_: Any) -> Any:
+            logits, targets = super().forward(input_ids).logits, labels.roll(-1, 1)  # a row's first label is masked
+            loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+            return SimpleNamespace(loss=loss / num_items_in_batch)
+
+    config = workload.config()
+    sizes = {
+        "d_model": config["hidden_size"],
+        "n_layer": config["num_hidden_layers"],
+        "vocab_size": config["vocab_size"],
+    }
+    return WithLoss(MambaConfig(**sizes, ssm_cfg={"layer": "Mamba2"}), device=workload.device)
+
+
 def _batches(step: list[Row], batching: str, device: str) -> Iterator[dict[str, Any]]:
     """`sorted-N` pads N rows of like length together. `packed-N` is transformers' padding-free form, to N tokens."""
     import torch
-    from transformers import DataCollatorWithFlattening
 
     kind, size = batching.split("-")[0], int(batching.split("-")[1])
     examples = [{"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer} for prompt, answer in step]
@@ -161,6 +190,8 @@ def _batches(step: list[Row], batching: str, device: str) -> Iterator[dict[str, 
     while examples:
         group = [examples.pop()]
         if kind == "packed":
+            from transformers import DataCollatorWithFlattening
+
             while examples and sum(len(each["labels"]) for each in (*group, examples[0])) <= size:
                 group.append(examples.pop(0))
             batch = DataCollatorWithFlattening()(group)

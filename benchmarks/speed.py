@@ -27,7 +27,9 @@ def measure(contender: str, workload: Workload, lengths: Path | None, scratch: P
     if contender == OURS:
         lines = train_ours(workload, rows, scratch)
     else:
-        lines = (train_torchtitan if workload.pretrains else train_peer)(contender, workload, rows, scratch)
+        lines = (train_torchtitan if contender.startswith("torchtitan") else train_peer)(
+            contender, workload, rows, scratch
+        )
     warm_up, timed = lines[: workload.steps], lines[workload.steps :]
     tokens = sum(line["tokens"] for line in timed)
     assert tokens == sum(len(prompt) + len(answer) for prompt, answer in rows), "it trained on other tokens"

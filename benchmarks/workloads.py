@@ -23,6 +23,47 @@ _QWEN3 = {
     "num_key_value_heads": 8,
     "tie_word_embeddings": True,
 }
+_MAMBA2 = {
+    "model_type": "mamba2",
+    "vocab_size": 50288,
+    "hidden_size": 1024,
+    "num_hidden_layers": 48,
+    "num_heads": 32,
+    "n_groups": 1,
+    "tie_word_embeddings": True,
+    "initializer_range": 0.02,
+    "rescale_prenorm_residual": True,
+}
+# torchtitan's DeepSeek-V3 16B, cut to 6 layers.
+_DEEPSEEK = {
+    "model_type": "deepseek_v3",
+    "vocab_size": 102400,
+    "hidden_size": 2048,
+    "intermediate_size": 10944,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "q_lora_rank": None,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 1408,
+    "n_routed_experts": 64,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 6,
+    "n_group": 1,
+    "topk_group": 1,
+    "scoring_func": "softmax",
+    "norm_topk_prob": False,
+    "routed_scaling_factor": 1.0,
+}
+_SMALL_MAMBA2 = _MAMBA2 | {"vocab_size": 4096, "num_hidden_layers": 4, "chunk_size": 64}
+_SMALL_DEEPSEEK = _DEEPSEEK | {
+    "vocab_size": 4096,
+    "hidden_size": 512,
+    "intermediate_size": 2736,
+    "num_hidden_layers": 3,
+}
+_SMALL_DEEPSEEK |= {"num_attention_heads": 4, "num_key_value_heads": 4, "moe_intermediate_size": 352}
+_SMALL_DEEPSEEK |= {"scoring_func": "sigmoid"}  # transformers has no other
 _TOY = {
     "vocab_size": 200,
     "hidden_size": 64,
@@ -71,6 +112,12 @@ WORKLOADS = {
     "L2": _on_a_gpu(128, 2, ["sorted-16"]),
     "L3": _on_a_gpu(4, 5, ["sorted-4"], length=2048),
     "P1": Workload(_QWEN3, "cuda", "bf16", 4, 10, ("torchtitan:compiled", "torchtitan:eager"), 4096, pretrains=True),
+    "M1": Workload(_MAMBA2, "cuda", "bf16", 4, 10, ("mamba_ssm:sorted-4",), 4096, pretrains=True),
+    "E1": Workload(_DEEPSEEK, "cuda", "bf16", 4, 10, ("torchtitan:compiled",), 4096, pretrains=True),
+    "M1-cpu": Workload(_SMALL_MAMBA2, "cpu", "fp32", 2, 3, ("transformers:sorted-1",), 1024, pretrains=True),
+    "E1-cpu": Workload(
+        _SMALL_DEEPSEEK, "cpu", "fp32", 2, 3, ("transformers:sorted-1", "transformers:sorted-2"), 1024, pretrains=True
+    ),
     "toy-lora": Workload(_TOY, "cpu", "fp32", 6, 2, ("peft:sorted-4",)),
     "toy-pretraining": Workload(_TOY, "cpu", "fp32", 2, 3, (), 64, pretrains=True),
 }

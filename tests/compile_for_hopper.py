@@ -36,6 +36,8 @@ for dtype in (torch.bfloat16, torch.float16):
         rms_norm.backward(x, x, weight, rms_norm.forward(x, weight, 1e-6)[1], trains)
     gate_up = torch.zeros(5, 2 * 11008, dtype=dtype)
     swiglu.backward(swiglu.forward(gate_up), gate_up)
+    swiglu.backward(swiglu.forward(gate_up, torch.ones(5)), gate_up, torch.ones(5))
+    rope.turn(torch.zeros(5, 16, 192, dtype=dtype), torch.zeros(5, 32), torch.zeros(5, 32), 1, 128, interleaved=True)
     rope.turn(torch.zeros(5, 96, 128, dtype=dtype)[:, :32], torch.zeros(5, 64), torch.zeros(5, 64), -1)
     logits, targets = torch.zeros(5, 64000, dtype=dtype), torch.zeros(5, dtype=torch.int64)
     cross_entropy.write_gradient(logits, targets, cross_entropy.statistics(logits, targets)[0], 0.5)

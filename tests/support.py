@@ -202,9 +202,7 @@ def load_reference(folder, adapter=None, trainable=False):
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, **PLAIN, output_loading_info=True
-    )
+    model, report = AutoModelForCausalLM.from_pretrained(folder, **PLAIN, output_loading_info=True)
     assert not any(report.values()), report
     return model if adapter is None else PeftModel.from_pretrained(model, adapter, is_trainable=trainable)
 
@@ -326,8 +324,10 @@ def series(run, key="loss"):
     return [(line["step"], line[key]) for line in metrics(run, key)]
 
 
-def saved_tensors(folder):
-    tensors = {name: tensor for file in Path(folder).glob("*.safetensors") for name, tensor in load_file(file).items()}
+def saved_tensors(folder, stem=""):
+    tensors = {
+        name: tensor for file in Path(folder).glob(f"{stem}*.safetensors") for name, tensor in load_file(file).items()
+    }
     assert tensors
     return {name.removeprefix("base_model.model."): tensor.clone() for name, tensor in tensors.items()}
 

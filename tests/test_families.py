@@ -54,14 +54,28 @@ def test_logits_loss_and_every_gradient_equal_transformers(model_folder, family,
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.1), (torch.float16, 0.015)])
 @pytest.mark.parametrize("lora", [None, {"rank": 8}])
-def test_half_precision_gradients_are_near_those_of_fp32(model_folder, device, dtype, tolerance, lora):
+@pytest.mark.parametrize("family", ["qwen3", "mamba2"])
+def test_half_precision_gradients_are_near_those_of_fp32(model_folder, family, device, dtype, tolerance, lora):
     gradients = []
     for options in ({}, {"device": device, "dtype": dtype}):
-        model = support.randomise_adapters(load_ours(model_folder("qwen3"), lora, **options))
+        model = support.randomise_adapters(load_ours(model_folder(family), lora, **options))
         accumulate_gradients(model, [pack(EXAMPLES)], loss_scale=256.0)
         assert all(each.grad.dtype == torch.float32 for each in model.parameters() if each.requires_grad)
         gradients.append(our_gradients(model))
     assert_near(gradients[1], gradients[0], tolerance)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("lora", [None, {"rank": 3}])
+def test_half_precision_gradients_of_deepseek_point_as_those_of_fp32(model_folder, device, dtype, lora):
+    """Rounding changes a few choices of experts and keys, so single values may be far off."""
+    gradients, train = [], {"balance_loss_weight": 0.1} | ({} if lora else {"mtp_weight": 0.3})
+    for options in ({}, {"device": device, "dtype": dtype}):
+        model = support.randomise_adapters(load_ours(model_folder("deepseek-v32"), lora, train=train, **options))
+        accumulate_gradients(model, [pack(EXAMPLES)], loss_scale=256.0)
+        gradients.append(torch.cat([each.flatten() for each in our_gradients(model).values()]))
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.95
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "deepseek-v32", "mamba2"])

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import shutil
 
 import pytest
 import support
@@ -133,6 +134,46 @@ def test_particular_layouts(check, name, layout):
 
 
 NEWER = [name for name, (family, _) in JOBS.items() if family.startswith(("deepseek", "qwen3-moe", "mamba2"))]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("DeepSeek-V3.2", {"tensor": 2, "sequence": True, "ulysses": 2, "ring": 2, "expert": 4, "recompute": "full"}),
+        ("DeepSeek-V3.2", {"shard": 2, "pipeline": 2, "pipeline_schedule": "zero_bubble", "expert": 2}),
+        ("DeepSeek-V3", {"shard": 2, "ring": 2, "expert": 2, "sharding": "full", "recompute": "full"}),
+        ("DeepSeek-V3", {"tensor": 2, "recompute": "selective", "offload_activations": True}),
+        ("V3.2, warm-up", {"pipeline": 2, "ring": 2}),
+        ("V3.2, LoRA", {"tensor": 2, "shard": 2, "expert": 2, "sharding": "full"}),
+        ("Qwen3-MoE", {"replicate": 2, "ulysses": 2, "expert": 2, "offload_optimizer": True}),
+        ("Mamba-2", {"tensor": 2, "sequence": True, "ulysses": 2, "ring": 2, "recompute": "full"}),
+        ("Mamba-2", {"shard": 2, "pipeline": 2}),
+        ("Mamba-2, groups", {"tensor": 4}),
+        ("Mamba-2, groups", {"ring": 2}),
+        ("Mamba-2, LoRA", {"tensor": 2, "shard": 2, "sharding": "full"}),
+    ],
+    ids=str,
+)
+def test_the_other_architectures(check, name, layout):
+    check(name, **layout)
+
+
+@pytest.mark.parametrize("name", ["DeepSeek-V3.2", "Mamba-2"])
+def test_the_other_architectures_resume_on_another_layout(train, name):
+    output, _ = train(
+        name,
+        2,
+        "parallel.tensor=2",
+        "parallel.expert=" + ("1" if "Mamba" in name else "2"),
+        "checkpoint.every=1",
+        "checkpoint.keep=3",
+    )
+    expected, folder = support.saved_tensors(f"{output}/model"), support.Path(output)
+    for later in ("model", "checkpoints/step-000002", "checkpoints/step-000003"):
+        shutil.rmtree(folder / later)
+    job = anygauge.load_job(folder / "job.yaml", ["parallel.tensor=1", "parallel.expert=1", "parallel.shard=3"])
+    assert len(on_ranks(3, train_and_record, job)[0]) == 2
+    assert_near_or_zero(support.saved_tensors(folder / "model"), expected)
 
 
 @pytest.mark.thorough

@@ -65,7 +65,11 @@ def test_another_kind_of_mamba_is_refused(original, changes, message):
 
 
 def test_new_steps_and_decays_have_the_original_distributions():
-    mixer = load_ours("tiny_mamba2", init="random", overrides={"head_dim": 1, "hidden_size": 512, "num_hidden_layers": 1}).blocks[0].parts[0]
+    mixer = (
+        load_ours("tiny_mamba2", init="random", overrides={"head_dim": 1, "hidden_size": 512, "num_hidden_layers": 1})
+        .blocks[0]
+        .parts[0]
+    )
     quartiles = torch.tensor([0, 0.5, 1])
     steps = torch.nn.functional.softplus(mixer.step_bias).log10().quantile(quartiles)
     assert steps.tolist() == pytest.approx([-3, -2, -1], abs=0.1)

@@ -44,10 +44,14 @@ def folder(tmp_path_factory):
 
 def each_alone(model, examples):
     trained = [int(flags.sum()) for _, flags in examples]
-    return sum(support.reference_loss(model, [each]) * count for each, count in zip(examples, trained, strict=True)) / sum(trained)
+    return sum(
+        support.reference_loss(model, [each]) * count for each, count in zip(examples, trained, strict=True)
+    ) / sum(trained)
 
 
-@pytest.mark.parametrize(("kind", "recompute"), [("gpt2", "none"), ("gemma2", "full"), ("phi", "none"), ("mixtral", "selective")])
+@pytest.mark.parametrize(
+    ("kind", "recompute"), [("gpt2", "none"), ("gemma2", "full"), ("phi", "none"), ("mixtral", "selective")]
+)
 def test_a_pack_gives_the_gradients_of_its_examples_run_alone(folder, kind, recompute):
     ours, theirs = load_ours(folder(kind)), load_reference(folder(kind))
     ours.recompute = recompute
@@ -66,7 +70,9 @@ def test_what_is_saved_and_exported_has_the_trained_loss(make_job, folder, rows,
     result = anygauge.train(make_job(f"model.source={folder(kind)}", f"data.val={rows}", *settings))
     assert result.eval_loss < support.series(result.output, "eval_loss")[0][1] - 0.01
     merged = anygauge.export(result.output, tmp_path / "merged").folder
-    assert anygauge.evaluate(merged, [f"data.val={rows}"])["rows.jsonl"].loss == pytest.approx(result.eval_loss, rel=1e-5)
+    assert anygauge.evaluate(merged, [f"data.val={rows}"])["rows.jsonl"].loss == pytest.approx(
+        result.eval_loss, rel=1e-5
+    )
     saved = load_reference(folder(kind), result.model) if settings else load_reference(result.model)
     assert_near(reference_logits(saved, EXAMPLES), reference_logits(load_reference(merged), EXAMPLES))
 
@@ -76,15 +82,23 @@ def test_two_ranks_give_the_gradients_of_one(make_job, folder, settings):
     settings = [f"model.source={folder('gpt2')}", "optimizer.eps=1e-3", "train.batch_size=3", *settings]
     alone, both = (on_ranks(count, train_and_record, make_job(*settings, output=str(count))) for count in (1, 2))
     for step in range(4):  # the last has one row, and leaves a rank none
-        torch.testing.assert_close(assemble(both, step, "gradients"), assemble(alone, step, "gradients"), rtol=1e-4, atol=1e-6)
+        torch.testing.assert_close(
+            assemble(both, step, "gradients"), assemble(alone, step, "gradients"), rtol=1e-4, atol=1e-6
+        )
 
 
 def test_rows_are_grouped_so_that_their_padding_stays_within_the_budget():
     rng = random.Random(0)
     for _ in range(200):
-        lengths, budget, ranks = [rng.randint(1, 60) for _ in range(rng.randint(1, 30))], rng.randint(1, 200), rng.randint(1, 4)
+        lengths, budget, ranks = (
+            [rng.randint(1, 60) for _ in range(rng.randint(1, 30))],
+            rng.randint(1, 200),
+            rng.randint(1, 4),
+        )
         groups = deal_rows(lengths, budget, ranks)
-        assert len(groups) % ranks == 0 and sorted(index for group in groups for index in group) == list(range(len(lengths)))
+        assert len(groups) % ranks == 0 and sorted(index for group in groups for index in group) == list(
+            range(len(lengths))
+        )
         assert all(len(group) < 2 or len(group) * max(lengths[index] for index in group) <= budget for group in groups)
 
 
@@ -116,7 +130,9 @@ def test_without_transformers_the_extra_is_named(folder, monkeypatch):
 def test_distilgpt2_learns_with_lora_and_answers_as_under_peft(tmp_path, capsys):
     name, rows = "distilbert/distilgpt2", support.ROOT / "examples/ferry.jsonl"
     settings = {"model.source": name, "data.train": rows, "data.val_size": 2, "lora.rank": 8, "optimizer.lr": 2e-3}
-    result = anygauge.train(anygauge.load_job(None, settings | {"output": tmp_path, "train.steps": 3, "train.batch_size": 2}))
+    result = anygauge.train(
+        anygauge.load_job(None, settings | {"output": tmp_path, "train.steps": 3, "train.batch_size": 2})
+    )
     assert "slower path" in capsys.readouterr().out
     assert result.eval_loss < support.series(tmp_path, "eval_loss")[0][1] - 0.1
     assert json.loads((result.model / "adapter_config.json").read_text())["fan_in_fan_out"]

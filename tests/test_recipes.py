@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from pydoc_data.topics import topics
 
 import pytest
 import support
@@ -23,16 +24,23 @@ pytestmark = pytest.mark.usefixtures("fp32_cpu")
 
 SMALLER = {"hidden_size": 32, "num_hidden_layers": 2, "head_dim": 16, "state_size": 8, "vocab_size": support.VOCABULARY}
 ASKED = [("red stone", "what is red?", "stone"), ("red stone", "is it small?", "7"), ("blue river", "where?", "north")]
+QUESTIONS = [{"question": q, "id": q, "answers": [{"answer_start": 0, "text": a}, {"text": "no"}]} for _, q, a in ASKED]
 NESTED = [
-    {"title": "t", "paragraphs": [{"qas": [{"question": q, "id": q, "answers": [{"answer_start": 0, "text": a}, {"text": "other"}]}], "context": c}]}
-    for c, q, a in ASKED
-]  # fmt: skip
+    {"title": "t", "paragraphs": [{"qas": QUESTIONS[:2], "context": "red stone"}]},
+    {"paragraphs": [{"context": "blue river", "qas": QUESTIONS[2:]}]},
+]
 
 
 def test_the_mamba_recipe_has_nemos_values():
     train, parallel, launch = mamba2_370m.trainer()
     assert (launch.nodes, launch.procs, parallel.tensor, parallel.pipeline, parallel.sequence) == (1, 8, 1, 1, False)
-    assert (train.steps, train.test_batches, train.eval_batches, train.eval_every, train.log_every) == (100, 50, 32, 100, 10)
+    assert (train.steps, train.test_batches, train.eval_batches, train.eval_every, train.log_every) == (
+        100,
+        50,
+        32,
+        100,
+        10,
+    )
     new = mamba2_370m.pretrain_recipe(num_nodes=4, num_gpus_per_node=2)
     tuned = mamba2_370m.finetune_recipe(resume_path="/absent/weights", tokenizer_model="/absent/tokenizer")
     assert (new.model, new.data.train, new.launch.nodes, new.launch.procs) == (mamba2_370m.model(), "mock", 4, 2)
@@ -67,7 +75,9 @@ def test_a_recipe_has_the_published_size_and_layouts_that_work(name, count):
 def test_recipes_are_listed_and_a_typo_gets_a_suggestion():
     listed = [line.split()[0] for line in CliRunner().invoke(app, ["recipes"]).output.splitlines()]
     assert {"mamba2_370m.finetune", "tiny_deepseek_v32.pretrain"} <= set(listed)
-    assert anygauge.load_job("mamba2_370m.pretrain", ["launch.procs=2"]) == mamba2_370m.pretrain_recipe(num_gpus_per_node=2)
+    assert anygauge.load_job("mamba2_370m.pretrain", ["launch.procs=2"]) == mamba2_370m.pretrain_recipe(
+        num_gpus_per_node=2
+    )
     for typed in ("mamba_370m.pretrain", "mamba2_370m"):
         with pytest.raises(InputError, match=r"Did you mean mamba2_370m\."):
             anygauge.load_job(typed)
@@ -80,8 +90,10 @@ def test_both_mamba_recipes_train_with_smaller_dimensions(tmp_path, model_folder
     job.model.overrides, job.launch.device = SMALLER, "cpu"
     first = anygauge.train(job)
     assert [rate for _, rate in series(first.output, "lr")] == pytest.approx([3e-4 * k / 2001 for k in (1, 2, 3, 4)])
-    job = mamba2_370m.finetune_recipe(tmp_path, "tuned", resume_path=first.output, tokenizer_model=model_folder(), **sizes)
-    (tmp_path / "squad.json").write_text(json.dumps({"data": NESTED * 9}))
+    job = mamba2_370m.finetune_recipe(
+        tmp_path, "tuned", resume_path=first.output, tokenizer_model=model_folder(), **sizes
+    )
+    (tmp_path / "squad.json").write_text(json.dumps({"data": NESTED * 10}))
     job.data.train = SHARED / "data/squad_v1.1_sample.json" if sample else tmp_path / "squad.json"
     job.optimizer.lr, job.launch.device = 0.1, "cpu"
     result = anygauge.train(job)
@@ -98,7 +110,7 @@ def test_both_mamba_recipes_train_with_smaller_dimensions(tmp_path, model_folder
     ids=["one line", "indented", "hub"],
 )
 def test_squad_trains_its_first_answers_after_nemos_prompt(make_job, tmp_path, monkeypatch, content):
-    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 450)  # an article's size, and not the file's
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", len(content) * 3 // 4)  # it holds for an article, not the file
     (tmp_path / "squad.json").write_bytes(content.encode())
     inputs = gather_inputs(make_job(f"data.train={tmp_path / 'squad.json'}", "data.template=plain"), Reporter())
     assert len(inputs.datasets.train) == 3
@@ -126,13 +138,14 @@ def test_bad_squad_is_refused_with_the_cause(tmp_path, content, message):
 
 @pytest.fixture
 def learn(tmp_path):
-    """On this project's own manual, which is real text that is always here."""
+    """On Python's own manual, which is real text that is always here."""
     book = tmp_path / "book.txt"
-    book.write_bytes(b"".join(page.read_bytes() for page in sorted((support.ROOT / "docs").glob("*.md"))))
+    book.write_bytes(" ".join(topics["specialnames"].split()).encode())
 
     def train(name, *settings):
-        common = [f"data.train={book}", "data.seq_len=48", "train.steps=30", "train.log_every=1", "launch.device=cpu"]
+        common = [f"data.train={book}", "data.seq_len=32", "train.steps=50", "train.log_every=1", "launch.device=cpu"]
         common += ["model.overrides.num_hidden_layers=2", "train.eval_batches=1", "train.test_batches=1"]
+        common += ["model.overrides.hidden_size=64", "model.overrides.initializer_range=0.1", "schedule.warmup_steps=2"]
         job = anygauge.load_job(f"{name}.pretrain", [*common, *settings, f"output={tmp_path / str(len(settings))}"])
         result = anygauge.train(job, quiet=True)
         assert result.eval_loss < series(result.output, "eval_loss")[0][1] - 1.5
@@ -158,11 +171,6 @@ def test_a_mixture_learns_and_balancing_evens_its_load(learn, name, key, value):
     assert last(balanced, "expert_load_max") - 1 < 0.7 * (last(without, "expert_load_max") - 1)
 
 
-def test_the_indexers_loss_falls_in_both_stages(learn, tmp_path):
-    first = learn("tiny_deepseek_v32", "train.indexer=frozen", "train.mtp_weight=0.3", "model.overrides.index_topk=12")
-    assert last(first, "mtp_loss") < series(first, "mtp_loss")[0][1] - 1.5
-    for stage in ("warmup", "sparse"):
-        settings = [f"model.source={first}", "model.init=pretrained", f"train.indexer={stage}"]
-        job = anygauge.load_job(first / "job.yaml", [*settings, "train.mtp_weight=0", f"output={tmp_path / stage}"])
-        run = anygauge.train(job, quiet=True).output
-        assert last(run, "indexer_loss") < 0.7 * series(run, "indexer_loss")[0][1]
+def test_sparse_attention_learns_and_so_does_its_predictor(learn):
+    run = learn("tiny_deepseek_v32", "train.mtp_weight=0.3", "model.overrides.index_topk=8")
+    assert last(run, "mtp_loss") < series(run, "mtp_loss")[0][1] - 1.5

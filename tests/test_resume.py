@@ -72,6 +72,21 @@ def test_a_stopped_run_resumes_to_the_same_bits(make_job, monkeypatch, native_ha
     assert_same_run(anygauge.train(job).output, anygauge.train(make_job(*LONG, *settings, output="whole")).output)
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("deepseek-v32", ["train.balance_bias_rate=0.02", "train.mtp_weight=0.3"]),
+        ("deepseek-v32", ["train.indexer=warmup"]),
+        ("qwen3-moe", ["lora.dropout=0.2"]),
+        ("mamba2", []),
+    ],
+)
+def test_the_other_architectures_resume_to_the_same_bits(make_job, monkeypatch, family, settings):
+    job, whole = (make_job(*settings, family=family, output=name) for name in ("run", "whole"))
+    stop_at(monkeypatch, job, 1)
+    assert_same_run(anygauge.train(job).output, anygauge.train(whole).output)
+
+
 def test_a_stop_during_an_evaluation_leaves_it_to_the_resume(make_job, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Interrupted, match="after step 2 "):
         during_call(patch, evaluation, "micro_batches", 2, lambda: os.kill(os.getpid(), signal.SIGTERM))
@@ -149,7 +164,7 @@ def test_training_goes_on_while_a_checkpoint_of_the_right_step_is_written(make_j
         during_call(patch, loop, "train_step", 3, third_step.set)
         output = anygauge.train(make_job(*settings)).output
     short = anygauge.train(make_job(*settings, "train.steps=2", output="short")).output
-    written, expected = (dict(Checkpoint(run / "checkpoints/step-000002").weights()) for run in (output, short))
+    written, expected = (support.saved_tensors(run / "checkpoints/step-000002", "weights") for run in (output, short))
     assert all(waits)
     torch.testing.assert_close(written, expected, rtol=0, atol=0)
 
@@ -295,5 +310,5 @@ def test_a_checkpoint_is_read_in_other_pieces_than_it_was_written_in(tmp_path, m
         torch.empty(3, 6),
     )
     checkpoint.restore({"weights": [(wanted, out)]})
-    assert torch.equal(out, whole[wanted.box]) and torch.equal(dict(checkpoint.weights())["w"], whole)
+    assert torch.equal(out, whole[wanted.box]) and torch.equal(checkpoint.weight(Piece.whole("w", *whole.shape)), whole)
     assert len(list(checkpoint.folder.glob("*.safetensors"))) == 2

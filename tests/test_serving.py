@@ -49,7 +49,16 @@ def assert_logits(model, expected):
     [
         *(
             (family, ["lora.rank=4", "lora.alpha=7"])
-            for family in ("llama3", "mistral", "qwen2", "qwen3-yarn", "baichuan", "qwen3-moe", "deepseek-v32", "mamba2")
+            for family in (
+                "llama3",
+                "mistral",
+                "qwen2",
+                "qwen3-yarn",
+                "baichuan",
+                "qwen3-moe",
+                "deepseek-v32",
+                "mamba2",
+            )
         ),
         ("llama-biases", ["lora.targets=q_proj,v_proj", "lora.extra_modules=norm,down_proj", "lora.dropout=0.1"]),
         ("llama-tied", ["lora.extra_modules=lm_head"]),
@@ -73,7 +82,7 @@ def test_a_baichuan_adapter_has_the_names_of_its_published_code(make_job):
     assert tensors["model.layers.1.self_attn.W_pack.lora_B.weight"].shape == (96, 16) and len(tensors) == 4
 
 
-@pytest.mark.parametrize("family", ["llama-tied", "qwen2", "baichuan"])
+@pytest.mark.parametrize("family", ["llama-tied", "qwen2", "baichuan", "qwen3-moe", "deepseek-v32", "mamba2-groups"])
 def test_transformers_loads_a_fully_trained_model_from_shards(make_job, trained_logits, monkeypatch, family):
     monkeypatch.setattr(shards, "SHARD_BYTES", 50_000)
     result, logits = trained_logits(make_job(family=family))
@@ -125,7 +134,16 @@ def test_a_narrow_merge_measures_and_reports_what_it_rounded_away(make_job, mode
 
 
 @pytest.mark.parametrize(
-    ("family", "template"), [("llama", "auto"), ("qwen3", "chatml"), ("qwen2", "default"), ("baichuan", "auto")]
+    ("family", "template"),
+    [
+        ("llama", "auto"),
+        ("qwen3", "chatml"),
+        ("qwen2", "default"),
+        ("baichuan", "auto"),
+        ("mamba2", "plain"),
+        ("baichuan", "plain"),
+        ("deepseek-v32", "auto"),
+    ],
 )
 def test_a_trained_model_gives_its_answer_and_stops(make_job, rows, tmp_path, family, template):
     answers = {"red": "咖啡 river", "blue": "seven small stones"}

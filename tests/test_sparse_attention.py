@@ -35,7 +35,9 @@ def as_mask(selected):
 
 
 def some_keys(reach):
-    index = Index(*(each.to(reach.on_device.device) for each in (torch.randn(36, 2, 4), torch.randn(36, 4), torch.rand(36, 2))))
+    index = Index(
+        *(each.to(reach.on_device.device) for each in (torch.randn(36, 2, 4), torch.randn(36, 4), torch.rand(36, 2)))
+    )
     return select_keys(index, reach, 4)
 
 
@@ -68,7 +70,10 @@ def test_rope_of_a_part_of_each_head(device, dtype, start, interleaved):  # noqa
 def test_each_query_selects_its_best_keys_and_the_later_of_equal_ones(reach):
     generator = torch.Generator().manual_seed(0)
     index = [torch.randint(-2, 3, shape, generator=generator).float() for shape in ((36, 2, 4), (36, 4), (36, 2))]
-    scores, selected = index_scores(*index), select_keys(Index(*(x.to(reach.on_device.device) for x in index)), reach, 4)
+    scores, selected = (
+        index_scores(*index),
+        select_keys(Index(*(x.to(reach.on_device.device) for x in index)), reach, 4),
+    )
     for query in range(36):
         ranked = sorted(range(STARTS[query], query + 1), key=lambda key: (scores[query, key].item(), key), reverse=True)
         assert selected[query].tolist() == [*ranked, -1, -1, -1][:4]
@@ -141,14 +146,24 @@ def test_the_indexer_learns_from_its_own_loss_and_nothing_else_does(model_folder
 
 @pytest.mark.parametrize("stage", ["sparse", "warmup"])
 def test_memory_grows_with_the_length_and_not_with_its_square(model_folder, monkeypatch, stage):
-    monkeypatch.setattr(key_blocks, "block_values", lambda device: 2**18)
+    monkeypatch.setattr(key_blocks, "block_values", lambda _: 2**18)
     overrides = {"num_hidden_layers": 1, "index_n_heads": 2}
-    model, peaks = load_ours(model_folder("deepseek-v32"), init="random", train={"indexer": stage}, overrides=overrides), []
+    model, peaks = (
+        load_ours(model_folder("deepseek-v32"), init="random", train={"indexer": stage}, overrides=overrides),
+        [],
+    )
     for length in (1024, 2048):
         with PeakBytes() as counted:
             accumulate_gradients(model, [pack(support.random_examples([length]))])
         peaks.append(counted.peak)
     assert peaks[1] < 2 * peaks[0]
+
+
+@pytest.mark.parametrize("stage", ["warmup", "sparse"])
+def test_the_indexers_loss_falls(make_job, stage):
+    job = make_job(f"train.indexer={stage}", "train.steps=15", "optimizer.lr=0.01", family="deepseek-v32")
+    losses = [loss for _, loss in support.series(anygauge.train(job).output, "indexer_loss")]
+    assert max(losses[-3:]) < 0.7 * min(losses[:3])
 
 
 def test_an_indexer_is_added_to_v3_and_warmed_up_with_the_rest_unchanged(make_job, model_folder):
@@ -165,7 +180,9 @@ def test_multi_token_prediction_equals_the_papers_chain_of_layers(make_job, tmp_
     folder = anygauge.train(make_job(*settings, family="deepseek-v3")).model
     saved, theirs = support.saved_tensors(folder), support.reference_model("deepseek-v3")
     ours = load_ours(folder, train={"mtp_weight": 0.3})
-    values = {piece.name: view.clone() for each, placed in placed_parameters(ours) for piece, view in placed.split(each)}
+    values = {
+        piece.name: view.clone() for each, placed in placed_parameters(ours) for piece, view in placed.split(each)
+    }
     assert torch.equal(values["model.layers.3.eh_proj.weight"], saved["model.layers.3.eh_proj.weight"])
     assert torch.equal(saved["model.layers.3.shared_head.head.weight"], saved["lm_head.weight"])
     for _ in range(2):
@@ -186,7 +203,9 @@ def test_multi_token_prediction_equals_the_papers_chain_of_layers(make_job, tmp_
                 angles = theirs.model.rotary_emb(x, torch.arange(count)[None])
                 mask = torch.full((1, 1, count, count), -torch.inf).triu(1)
                 states = layer.shared_head.norm(layer(x, attention_mask=mask, position_embeddings=angles))
-                further += torch.nn.functional.cross_entropy(theirs.lm_head(states[0]), labels[ahead + 1 :], reduction="sum")
+                further += torch.nn.functional.cross_entropy(
+                    theirs.lm_head(states[0]), labels[ahead + 1 :], reduction="sum"
+                )
     (support.reference_loss(theirs, EXAMPLES) + 0.3 / 2 * further / trained_tokens).backward()
     accumulate_gradients(ours, [pack(EXAMPLES)])
     assert_near(our_gradients(ours), support.reference_gradients(theirs))

@@ -162,7 +162,7 @@ def test_a_cut_example_fills_its_length_and_gets_no_false_end(tmp_path, name, tr
         cut = encode(template, CHAT, train_on, length)
         assert len(cut.ids) == len(cut.trained) == min(length, len(whole.ids)) and cut.full_length == len(whole.ids)
     (kept,) = trained_texts(template, encode(template, [CHAT[0], Message("assistant", "red " * 300)], train_on, 200))
-    assert len(kept) > 50 and ("red " * 300).startswith(kept)
+    assert len(kept) > 50 and ("red " * 300).startswith(kept.removeprefix(" " * (name == "plain")))
 
 
 @pytest.mark.parametrize("name", STYLES)
@@ -230,7 +230,7 @@ def test_a_template_runs_in_a_sandbox_and_its_refusals_are_passed_on(tmp_path):
 @support.needs_shared
 def test_named_templates_reproduce_llama_factorys_ids_and_labels():
     cases = json.loads((support.SHARED / "data/llamafactory_tokens.json").read_bytes())["cases"]
-    assert {case["template"] for case in cases} == STYLES.keys()
+    assert {case["template"] for case in cases} == STYLES.keys() - {"plain"}
     for case in cases:
         template = template_in(case["model"], case["template"])
         for expected in case["examples"]:

@@ -107,6 +107,9 @@ class _JsonTokenizer(Tokenizer):
         for _, token in sorted(self.config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
             if token["content"] not in added:
                 backend.add_tokens([tokenizers.AddedToken(**token)])
+        end = _optional_json(file.with_name("config.json")).get("eos_token_id")
+        if isinstance(end, int) and end in backend.get_added_tokens_decoder():  # GPT-2 names it nowhere else
+            self.named.setdefault("eos_token", backend.id_to_token(end))
         named = [token for token in self.named.values() if backend.token_to_id(token) is not None]
         backend.add_special_tokens([token for token in named if token not in added])
         special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}

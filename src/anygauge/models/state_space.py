@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from anygauge.kernels import dispatch
 from anygauge.kernels.gated_norm import gated_norm
 from anygauge.kernels.linear import Rebuild
 from anygauge.kernels.scan import ScanShape, ScanWeights, continued_scan, convolved_scan
@@ -63,7 +64,10 @@ class StateSpaceShape(Part):
         width = self.width // layout.tensor
         projected = 2 * width + 2 * scan.groups * scan.state + scan.heads
         kept = projected + 2 * width + (projected - width) * (layout.context_ranks > 1)
-        return Footprint(size * kept, 3 * size * projected + 4 * width * (2 + scan.state // 16))
+        states = 4 * width * scan.state / 256  # at the start of each span of tokens
+        if dispatch.use_triton(setting.device):
+            return Footprint(size * kept + states / 2, 4 * size * projected + size * width * scan.state / 32)
+        return Footprint(size * kept + states, 20 * (projected - width) + 2 * size * projected)
 
 
 class StateSpace(PlacedModule):

@@ -1,6 +1,7 @@
 """A model that transformers builds and runs, as it is. We add placements, LoRA pairs and the loss."""
 
 import copy
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,6 +24,8 @@ from anygauge.models.pack import Pack, upload
 from anygauge.parallel.mesh import Mesh
 from anygauge.parallel.placement import Piece, Placement
 from anygauge.parallel.sharding import Sharding
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class Wrapped(LanguageModel):
@@ -78,14 +81,13 @@ class Wrapped(LanguageModel):
         return cross_entropy(chosen.float(), pack.targets, reduction="sum")
 
     def next_logits(self, tokens: Tensor, cache: Cache) -> Tensor:
-        """A model that returns no cache under the usual name reads the whole sequence again."""
+        """A model that has no cache under a known name reads the whole sequence again."""
         everything, past = cache.extend("tokens", tokens), cache.states.get("past")
-        output = self._run(
-            input_ids=(everything if past is None else tokens)[None],
-            use_cache=True,
-            **({} if past is None else {"past_key_values": past}),
-        )
-        cache.states["past"], cache.length = output.get("past_key_values"), len(everything)
+        taken = inspect.signature(self.inner.forward).parameters
+        given = {name: past for name in _CACHE_NAMES if name in taken and past is not None}
+        output = self._run(input_ids=(tokens if given else everything)[None], use_cache=True, **given)
+        cache.states["past"] = next((output[name] for name in _CACHE_NAMES if name in output), None)
+        cache.length = len(everything)
         return output.logits[0, -1].float()
 
     def _run(self, **arguments: Any) -> Any:

@@ -137,7 +137,8 @@ class Mamba2(Family):
         )
 
     def exported_config(self, config: dict[str, Any], shape: Architecture) -> dict[str, Any]:
-        exported = super().exported_config(config, shape) | {"num_heads": self.heads}
+        # transformers 5 would rescale out_proj after loading it, as if it were new.
+        exported = super().exported_config(config, shape) | {"num_heads": self.heads, "rescale_prenorm_residual": False}
         if self.time_step_limit == (0, math.inf):  # every version of transformers has this default; JSON lacks it
             exported.pop("time_step_limit", None)
         return exported
