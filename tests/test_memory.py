@@ -45,6 +45,16 @@ def test_the_prediction_covers_the_real_peak_and_each_recomputation_lowers_it(mo
     assert peaks[0] > 1.1 * peaks[1] > 1.3 * peaks[2]
 
 
+@pytest.mark.parametrize("preset", ["tiny_deepseek_v3", "tiny_mamba2"])
+def test_the_prediction_covers_the_other_architectures(preset):
+    with PeakBytes() as counted:
+        model = load_ours(preset, init="random")
+        support.stepper(
+            model, [pack([(ids, np.ones(len(ids), bool)) for ids, _ in support.random_examples([400, 624])])]
+        )()
+    assert 1 <= RankMemory([model], CPU, ParallelSection()).peak("none", False, 1024) / counted.peak <= 1.2
+
+
 def test_logits_of_all_tokens_never_exist_at_once(monkeypatch):
     monkeypatch.setattr(head_loss, "chunk_tokens", lambda vocabulary, device: 64)
     hidden, weight = torch.randn(1024, 8, requires_grad=True), torch.randn(5000, 8)

@@ -25,7 +25,7 @@ VISIBLE = torch.tensor((STARTS[:, None] <= PLACES) & (PLACES[:, None] >= PLACES)
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def reach(request, monkeypatch):
-    monkeypatch.setattr(key_blocks, "_MOST_QUERIES", 5)
+    monkeypatch.setattr(key_blocks, "MOST_QUERIES", 5)
     bounds = np.stack((STARTS, PLACES))
     return key_blocks.Reach(bounds, torch.tensor(bounds, device=request.param))
 

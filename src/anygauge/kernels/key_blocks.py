@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_MOST_QUERIES = 256  # a block also scores the keys that only its other queries see
+MOST_QUERIES = 256  # a block also scores the keys that only its other queries see
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def blocks(reach: Reach, selected: Tensor | None, heads: int, key_size: int) -> 
     """Over all keys in reach, or over the `selected` [queries, k], in which the unused places come last as -1."""
     (first, last), device = reach.bounds, reach.on_device.device
     per_query = heads * reach.longest if selected is None else (heads + key_size) * selected.shape[1]
-    size = min(max(1, block_values(device) // per_query), _MOST_QUERIES)
+    size = min(max(1, block_values(device) // per_query), MOST_QUERIES)
     for start in range(0, len(first), size):
         rows = slice(start, start + size)
         if selected is None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from anygauge.kernels import attention
 from anygauge.kernels.indexer import Teacher, indexer_loss, select_keys
-from anygauge.kernels.key_blocks import block_values
+from anygauge.kernels.key_blocks import MOST_QUERIES, block_values
 from anygauge.kernels.linear import Rebuild
 from anygauge.kernels.rope import rotate
 from anygauge.kernels.sparse_attention import sparse_attention
@@ -86,7 +86,8 @@ class LatentShape(Part):
             kept = max(kept, sparse + 4 * index.keys) + index.head_size * (
                 size * index.heads + 4 * layout.context_ranks
             )
-            blocks = 16 * min(block_values(setting.device), 256 * (heads + latent) * setting.tokens)
+            per_query = max(max(heads, index.heads) * setting.tokens, (heads + latent) * index.keys)
+            blocks = 12 * min(block_values(setting.device), MOST_QUERIES * per_query)  # three tensors in fp32
             passing = max(passing, 2 * size * heads * latent) + blocks // setting.tokens
         return Footprint(kept, passing)
 
