@@ -43,7 +43,9 @@ def test_the_original_layout_loads_and_is_saved_as_transformers(original, model_
     support.assert_near(support.reference_logits(support.load_reference(result.model), EXAMPLES), expected)
 
 
-@pytest.mark.parametrize("overrides", [{"d_model": 64, "n_layer": 1}, {"hidden_size": 64, "num_hidden_layers": 1}])
+@pytest.mark.parametrize(
+    "overrides", [{"d_model": 64, "n_layer": 1, "d_state": 4}, {"hidden_size": 64, "num_hidden_layers": 1}]
+)
 def test_either_layouts_keys_change_the_size(original, model_folder, overrides):
     for folder in (original(), model_folder("mamba2")):
         (layer,) = load_ours(folder, init="random", overrides=overrides).shape.layers

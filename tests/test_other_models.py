@@ -14,6 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import anygauge
 from anygauge import InputError
 from anygauge.data.packing import deal_rows
+from anygauge.models.cache import Cache
+from anygauge.models.config import read_config
 
 pytestmark = pytest.mark.usefixtures("fp32_cpu")
 
@@ -24,6 +26,10 @@ CONFIGS = {
     "gemma2": {"head_dim": 8, "sliding_window": 5, "final_logit_softcapping": 2.0},
     "phi": {},
     "mixtral": {"num_local_experts": 4},
+    "phimoe": {"num_local_experts": 4},
+    "falcon_mamba": {"state_size": 4},
+    "opt": {"ffn_dim": 32, "word_embed_proj_dim": 32, "layerdrop": 0.1},
+    "cpmant": {"dim_head": 8, "dim_ff": 32},
 }
 
 
@@ -117,6 +123,33 @@ def test_what_cannot_work_is_refused(make_job, folder, tmp_path, settings, messa
     with pytest.raises(InputError, match=message):
         anygauge.train(make_job(f"model.source={folder('gpt2')}", *settings))
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"), [("cpmant", [], "not a causal"), ("opt", ["launch.procs=2"], "LayerDrop")]
+)
+def test_a_model_that_would_train_wrongly_is_refused(make_job, folder, kind, settings, message):
+    with pytest.raises(InputError, match=message):
+        anygauge.train(make_job(f"model.source={folder(kind)}", *settings))
+
+
+@pytest.mark.parametrize("kind", ["phimoe", "falcon_mamba"])
+def test_every_adapter_learns_and_the_cache_gives_the_logits_of_a_whole_pass(folder, kind):
+    model, cache, ids = load_ours(folder(kind), {"rank": 2}), Cache(), support.as_tensor(EXAMPLES[3][0])
+    support.accumulate_gradients(model, [pack(EXAMPLES[3:])])
+    assert all(each.any() for name, each in support.our_gradients(model).items() if "lora_B" in name)
+    whole = reference_logits(load_reference(folder(kind)), EXAMPLES[3:])
+    with torch.no_grad():
+        for part in ids.split([8, 1, 8]):
+            assert_near(model.eval().next_logits(part, cache), whole[cache.length - 1], 1e-5)
+
+
+def test_a_nested_override_keeps_the_other_keys_and_the_kinds_of_layer():
+    text = support.SHAPE | {"layer_types": ["full_attention"] * 2, "model_type": "gemma3_text"}
+    _, family = read_config(
+        {"model_type": "gemma3", "text_config": text}, {"text_config": {"num_hidden_layers": 1}}, "it"
+    )
+    assert (family.config.text_config.hidden_size, family.config.text_config.layer_types) == (32, ["full_attention"])
 
 
 def test_without_transformers_the_extra_is_named(folder, monkeypatch):

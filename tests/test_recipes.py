@@ -46,7 +46,7 @@ def test_the_mamba_recipe_has_nemos_values():
     assert (new.model, new.data.train, new.launch.nodes, new.launch.procs) == (mamba2_370m.model(), "mock", 4, 2)
     assert (tuned.model.source, tuned.model.tokenizer, tuned.lora) == ("/absent/weights", "/absent/tokenizer", None)
     for job, rates in ((new, (3e-4, 3e-5, 2000)), (tuned, (5e-6, 0, 50))):
-        assert job.train == train.model_copy(update={"batch_size": 8}) and job.data.seq_len == 4096
+        assert job.train == train and train.batch_size == 8 and job.data.seq_len == 4096
         assert (job.optimizer.lr, job.schedule.min_lr, job.schedule.warmup_steps) == rates
         assert (job.optimizer.betas, job.optimizer.eps, job.optimizer.weight_decay) == ((0.9, 0.95), 1e-5, 0.1)
     assert inspect.signature(anygauge.recipes.llama3_8b.pretrain_recipe).parameters["seq_length"].default == 8192
@@ -77,6 +77,12 @@ def test_recipes_are_listed_and_a_typo_gets_a_suggestion():
     assert {"mamba2_370m.finetune", "tiny_deepseek_v32.pretrain"} <= set(listed)
     assert anygauge.load_job("mamba2_370m.pretrain", ["launch.procs=2"]) == mamba2_370m.pretrain_recipe(
         num_gpus_per_node=2
+    )
+    changed = anygauge.load_job("mamba2_370m.pretrain", ["data.val=rows.json", "train.epochs=2"])
+    assert (changed.data.val_size, changed.train.steps, anygauge.recipes.deepseek_v3.trainer().parallel.expert) == (
+        0,
+        None,
+        64,
     )
     for typed in ("mamba_370m.pretrain", "mamba2_370m"):
         with pytest.raises(InputError, match=r"Did you mean mamba2_370m\."):

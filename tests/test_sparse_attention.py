@@ -169,6 +169,8 @@ def test_the_indexers_loss_falls(make_job, stage):
 def test_an_indexer_is_added_to_v3_and_warmed_up_with_the_rest_unchanged(make_job, model_folder):
     indexer = [f"model.overrides.{key}={value}" for key, value in support.INDEXER.items()]
     job = make_job("model.overrides.model_type=deepseek_v32", *indexer, "train.indexer=warmup", family="deepseek-v3")
+    with pytest.raises(anygauge.InputError, match="a random one frozen"):
+        anygauge.train(job.model_copy(update={"train": job.train.model_copy(update={"indexer": "frozen"})}))
     result = anygauge.train(job)
     before, after = support.saved_tensors(model_folder("deepseek-v3")), support.saved_tensors(result.model)
     torch.testing.assert_close({name: after[name] for name in after if ".indexer." not in name}, before, rtol=0, atol=0)

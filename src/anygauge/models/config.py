@@ -12,6 +12,7 @@ from anygauge.models.families.other import read_other_config
 
 def read_config(published: dict[str, Any], overrides: dict[str, Any], source: str) -> tuple[dict[str, Any], Family]:
     """The config with the overrides applied, and its family's reading of it."""
+    published = _with_floats(published)
     model_type = "mamba2" if is_original_layout(published) else str((published | overrides).get("model_type"))
     quantised = published.get("quantization_config") or published.get("quantization")
     if quantised and not (model_type in FAMILIES and scale_block(published)):
@@ -39,6 +40,18 @@ def scale_block(published: dict[str, Any]) -> tuple[int, int] | None:
         case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
             return rows, columns
     return None
+
+
+def _with_floats(value: Any) -> Any:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    match value:
+        case {"__float__": "Infinity" | "-Infinity" | "NaN" as text}:
+            return float(text)
+        case dict():
+            return {key: _with_floats(each) for key, each in value.items()}
+        case list():
+            return list(map(_with_floats, value))
+    return value
 
 
 def _explain(error: ValidationError) -> str:

@@ -20,6 +20,7 @@ class LanguageModel(nn.Module, ABC):
     """One rank's share of some layers: by default, all of all of them. `allocate` takes it off the meta device."""
 
     pads_rows = False  # it takes a row for each example, and not a pack
+    may_drop_out = False  # even without LoRA
 
     def __init__(self, shape: Architecture, mesh: Mesh, layers: range) -> None:
         super().__init__()

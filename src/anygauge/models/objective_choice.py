@@ -19,7 +19,7 @@ def choose_objective(train: TrainSection, family: Family, pretrained: bool, lora
     frozen = "the weights that LoRA freezes" if lora else "the weights that the indexer's warm-up freezes"
     balancing = "balance_bias_rate" if train.balance_bias_rate else "balance_loss_weight"
     for key, problem, applies in (
-        (balancing, "this model has no experts", not routings),
+        (balancing, "this model has no experts that our own decoder runs", not routings),
         ("balance_bias_rate", "this model's routers have no bias; train.balance_loss_weight needs none", not has_bias),
         ("balance_bias_rate", f"the biases are among {frozen}", lora or warms_up),
         ("balance_loss_weight", f"the routers are among {frozen}", warms_up),

@@ -22,16 +22,21 @@ class Published:
         self._was_tied = blueprint.family.tie_word_embeddings or config.get("tie_word_embeddings")
         self._depth, self._predictors = config.get("num_hidden_layers", 0), config.get("num_nextn_predict_layers", 0)
         self._layer = re.compile(rf"{re.escape(names.layers)}\.(\d+)\.(.*)")
-        self._gains_indexer = config.get("model_type") != blueprint.config.get("model_type")
-        self.has_predictors = any(name.endswith(".eh_proj.weight") for name in files.shapes)
+        self._gains_indexer = blueprint.config["model_type"] == "deepseek_v32" != config.get("model_type")
+        self.stores_predictors = any(name.endswith(".eh_proj.weight") for name in files.shapes)
         pieces = (piece for _, placement in placed_parameters(model) for piece in placement.pieces)
+        if self._gains_indexer and model.objective.indexer == "frozen":
+            raise InputError(
+                f"{blueprint.source.name} has no indexer, and this job would leave a random one frozen. "
+                "Train one first, with train.indexer=warmup and no LoRA."
+            )
         self._check({piece.name: piece.full_shape for piece in pieces if ".lora_" not in piece.name})
 
     def is_new(self, name: str) -> bool:
         """A part that this job adds: predictors to a model without, or an indexer to DeepSeek-V3."""
         layer = self._layer.match(name)
         predicts = bool(self._shape.predictors) and layer is not None and int(layer[1]) >= self._shape.depth
-        return (predicts and not self.has_predictors) or (".indexer." in name and self._gains_indexer)
+        return (predicts and not self.stores_predictors) or (".indexer." in name and self._gains_indexer)
 
     def fill(self, out: Tensor, piece: Piece) -> None:
         read_parts(self._files, self._parts(piece.name, piece.full_shape), piece, out)

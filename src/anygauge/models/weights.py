@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from anygauge.models.blueprint import Blueprint
 from anygauge.models.config import scale_block
 from anygauge.models.experts import unstacked
+from anygauge.models.host_model import HostModel
 from anygauge.models.language_model import LanguageModel
 from anygauge.models.published import Published, check_fit, misfit, read_parts
 from anygauge.models.random_weights import fill_random
 from anygauge.models.weight_files import MODEL_FILES, WeightFiles
-from anygauge.models.wrapped import HostModel, Wrapped
+from anygauge.models.wrapped import Wrapped
 from anygauge.parallel.placement import Init, Piece, Placement, placed_parameters, trained_shapes
 
 __all__ = ["BASE_WEIGHTS", "StartingWeights", "misfit"]
@@ -37,7 +38,8 @@ class StartingWeights:
             self._files = WeightFiles.find(source, MODEL_FILES, "model.source", scale_block(blueprint.published_config))
         if isinstance(model, Wrapped):
             folder = source.folder if blueprint.pretrained else None
-            self.host_model = HostModel(model, folder, source.name, seed, blueprint.family.tie_word_embeddings)
+            unties = blueprint.family.tie_word_embeddings and not model.shape.tied
+            self.host_model = HostModel(model.config, folder, source.name, seed, unties)
         elif self._files is not None:
             self.published = Published(self._files, blueprint, model)
 
@@ -59,7 +61,8 @@ class StartingWeights:
                 for piece, view in placement.split(parameter):
                     self._fill(view, piece, placement.init)
         if self.host_model is not None:
-            self.host_model.fill_buffers(allocated)
+            self.host_model.fill_buffers(next(each.inner for each in allocated.modules() if isinstance(each, Wrapped)))
+            self.host_model.check_causal()
         self.close()
 
     def read(self, placement: Placement, with_adapter: bool = True) -> Tensor:

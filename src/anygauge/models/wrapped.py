@@ -2,21 +2,19 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, dropout, linear
 from torch.nn.utils.rnn import pad_sequence
 
-from anygauge.job.errors import InputError, first_line
+from anygauge.job.errors import InputError
 from anygauge.models.architecture import Architecture, Names
 from anygauge.models.cache import Cache
+from anygauge.models.host_model import building
 from anygauge.models.language_model import LanguageModel
 from anygauge.models.layers import ZEROS, Adaptable, lora_init
 from anygauge.models.objective import Terms
@@ -30,6 +28,7 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 class Wrapped(LanguageModel):
     pads_rows = True
+    may_drop_out = True
 
     def __init__(self, config: Any, shape: Architecture, mesh: Mesh, source: str) -> None:
         from transformers import AutoModelForCausalLM
@@ -39,7 +38,9 @@ class Wrapped(LanguageModel):
         self.config = copy.deepcopy(config)
         if hasattr(config, "tie_word_embeddings"):
             self.config.tie_word_embeddings = shape.tied
-        with _building(source), torch.device("meta"):
+        if hasattr(config, "rescale_every"):  # RWKV would halve its weights in place for an evaluation
+            self.config.rescale_every = 0
+        with building(source), torch.device("meta"):
             self.inner: Any = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=torch.float32)
         names = {module: name for name, module in self.inner.named_modules()}
         embedding, head = self.inner.get_input_embeddings(), self.inner.get_output_embeddings()
@@ -50,8 +51,12 @@ class Wrapped(LanguageModel):
         if len(getattr(config, "sub_configs", ())) > 1:  # text reaches no vision or audio tower
             for parameter in set(self.inner.parameters()) - used:
                 parameter.requires_grad_(False)
-        for module in [each for each in decoder.modules() if isinstance(each, nn.Linear | Conv1D) and each is not head]:
-            LowRank(names[module], module, transposed=isinstance(module, Conv1D))
+        for parent in list(names):
+            for name, module in list(parent.named_children()):
+                if isinstance(module, nn.Linear | Conv1D) and module is not head and _takes_lora(parent, name, module):
+                    LowRank(names[module], module, transposed=isinstance(module, Conv1D))
+        if mesh.world.size > 1 and any(isinstance(each, nn.ModuleList) and "experts" in names[each] for each in names):
+            raise InputError(f"On several ranks, FSDP2 would mix up the experts of {source} that some leave idle.")
 
     @property
     def units(self) -> Sequence[nn.Module]:
@@ -62,9 +67,6 @@ class Wrapped(LanguageModel):
         super().allocate(device, dtype, sharding)
         for (module, name), (owner, owners_name) in self._aliases.items():  # storage has parted them
             setattr(module, name, getattr(owner, owners_name))
-        for unit in (self, *self.units):  # or FSDP2 would mix up the gradients of experts that a rank left idle
-            if keep_unused := getattr(unit, "set_reduce_scatter_unused_params", None):
-                keep_unused(True)
 
     def forward(self, x: Tensor, pack: Pack, terms: Terms | None = None) -> Tensor:
         if (
@@ -74,15 +76,14 @@ class Wrapped(LanguageModel):
         ):
             self.inner.gradient_checkpointing_enable({"use_reentrant": False})
         rows = pad_sequence(list(x.split(list(pack.lengths))), batch_first=True)
-        real = torch.arange(rows.shape[1], device=x.device) < pack.offsets.diff()[:, None]
-        logits = self._run(input_ids=rows, attention_mask=real.long(), use_cache=False).logits
+        logits = self._run(input_ids=rows, use_cache=False).logits  # padding on the right needs no mask
         row = upload((pack.whole.positions == 0).cumsum() - 1, x.device)
         chosen = logits[row[pack.trained], pack.positions[pack.trained]]
         return cross_entropy(chosen.float(), pack.targets, reduction="sum")
 
     def next_logits(self, tokens: Tensor, cache: Cache) -> Tensor:
-        """A model that has no cache under a known name reads the whole sequence again."""
-        everything, past = cache.extend("tokens", tokens), cache.states.get("past")
+        """Some recurrent models ignore their cache for more than one token, so then the whole sequence is read."""
+        everything, past = cache.extend("tokens", tokens), cache.states.get("past") if len(tokens) == 1 else None
         taken = inspect.signature(self.inner.forward).parameters
         given = {name: past for name in _CACHE_NAMES if name in taken and past is not None}
         output = self._run(input_ids=(tokens if given else everything)[None], use_cache=True, **given)
@@ -119,54 +120,10 @@ class LowRank(Adaptable):
         return linear(linear(dropout(x, self._dropout, self.training), self.lora_a) * self._scale, self.lora_b)
 
 
-class HostModel:
-    """The starting values, from transformers' own loader or initialiser. They are in host memory until closed."""
-
-    def __init__(self, model: Wrapped, folder: Path | None, source: str, seed: int, was_tied: bool) -> None:
-        self._config, self._folder, self._source, self._seed = model.config, folder, source, seed
-        self._unties = was_tied and not model.shape.tied
-
-    @cached_property
-    def model(self) -> Any:
-        from transformers import AutoModelForCausalLM
-
-        config, maker = copy.deepcopy(self._config), cast(Any, AutoModelForCausalLM)
-        if self._unties:
-            config.tie_word_embeddings = True
-        with _building(self._source), torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(self._seed)
-            if self._folder is None:
-                model = maker.from_config(config, dtype=torch.float32)
-            else:
-                model, found = maker.from_pretrained(self._folder, config=config, output_loading_info=True)
-                if found["missing_keys"]:
-                    raise ValueError(f"its weights lack {min(found['missing_keys'])}")
-        if self._unties:
-            head: Any = model.get_output_embeddings()
-            head.weight = nn.Parameter(head.weight.detach().clone())
-            model.config.tie_word_embeddings = False
-        return model
-
-    def read(self, piece: Piece) -> Tensor:
-        return self.model.get_parameter(piece.name).detach()[piece.box]
-
-    def fill_buffers(self, allocated: nn.Module) -> None:
-        for wrapped in (each for each in allocated.modules() if isinstance(each, Wrapped)):
-            for name, buffer in wrapped.inner.named_buffers(remove_duplicate=False):
-                buffer.copy_(self.model.get_buffer(name))
-
-    def save(self, folder: Path, tensors: dict[str, Tensor], config_changes: dict[str, Any]) -> None:
-        """Through transformers, which knows the names that this model is published under."""
-        model = self.model
-        self.close()  # its values are about to change
-        for name, tensor in tensors.items():
-            model.get_parameter(name).data = tensor
-        model.config.update(config_changes)
-        with _quietly():
-            model.save_pretrained(folder)
-
-    def close(self) -> None:
-        vars(self).pop("model", None)
+def _takes_lora(parent: nn.Module, name: str, module: nn.Module) -> bool:
+    """A Mamba mixer reads most of its weights without calling their modules, and PEFT can't name a list's entry."""
+    bypassed = "Mamba" in type(parent).__name__ and name in ("dt_proj", "x_proj", "out_proj")
+    return not (bypassed or name.isdigit() or "Router" in type(module).__name__)
 
 
 def _place_parameters(model: nn.Module, source: str) -> dict[tuple[nn.Module, str], tuple[nn.Module, str]]:
@@ -183,25 +140,3 @@ def _place_parameters(model: nn.Module, source: str) -> dict[tuple[nn.Module, st
             else:
                 placements[name] = Placement((Piece.whole(f"{prefix}.{name}".lstrip("."), *parameter.shape),), ZEROS)
     return aliases
-
-
-@contextmanager
-def _building(source: str) -> Iterator[None]:
-    try:
-        with _quietly():
-            yield
-    except (ValueError, RuntimeError, OSError, ImportError, AssertionError) as error:
-        raise InputError(f"transformers can't build {source}: {first_line(error)}. Check model.overrides.") from None
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    from transformers.utils import logging
-
-    shown = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if shown:
-            logging.enable_progress_bar()

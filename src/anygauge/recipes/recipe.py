@@ -33,8 +33,9 @@ class Recipe:
     published: str | None = None  # the weights that fine-tuning starts from
     tokenizer: str | None = None  # if those come without one
     defaults: dict[str, Any] = field(default_factory=dict)  # of `trainer` and `pretrain_recipe`
-    pretraining: dict[str, Any] = field(default_factory=dict)  # job keys
-    finetuning: dict[str, Any] = field(default_factory=dict)  # defaults of `finetune_recipe`
+    finetuning_defaults: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)  # job keys, for all functions
+    pretraining_settings: dict[str, Any] = field(default_factory=dict)
 
     def functions(
         self,
@@ -42,9 +43,9 @@ class Recipe:
         """`model`, `trainer`, `pretrain_recipe` and `finetune_recipe`."""
         return (
             self.model,
-            _with_defaults(trainer, self.defaults),
+            _with_defaults(self.trainer, self.defaults),
             _with_defaults(self.pretrain_recipe, self.defaults),
-            _with_defaults(self.finetune_recipe, self.finetuning),
+            _with_defaults(self.finetune_recipe, self.finetuning_defaults),
         )
 
     def model(self, tokenizer_model: PathLike | None = None) -> ModelSection:
@@ -80,7 +81,8 @@ class Recipe:
             "optimizer": {"lr": 3e-4, **_ADAM},
             "schedule": {"warmup_steps": 2000, "warmup_from_zero": False, "min_lr": 3e-5},
         }
-        return build_job(own, ranks | steps | _batches(seq_length, gbs, mbs, val_check_interval) | self.pretraining)
+        batches = _batches(seq_length, gbs, mbs, val_check_interval)
+        return build_job(own, ranks | steps | batches | self.settings | self.pretraining_settings)
 
     def finetune_recipe(
         self,
@@ -119,36 +121,35 @@ class Recipe:
             "optimizer": {"lr": 1e-4 if scheme == "lora" else 5e-6, **_ADAM},
             "schedule": {"warmup_steps": 50, "warmup_from_zero": False},
         }
-        layout = {key: value for key, value in self.pretraining.items() if key.startswith("parallel.")}
-        return build_job(own, ranks | steps | _batches(seq_length, gbs, mbs, val_check_interval) | layout)
+        return build_job(own, ranks | steps | _batches(seq_length, gbs, mbs, val_check_interval) | self.settings)
 
-
-def trainer(
-    *,
-    tensor_parallelism: int = 1,
-    pipeline_parallelism: int = 1,
-    pipeline_parallelism_type: object = None,
-    virtual_pipeline_parallelism: int | None = None,
-    context_parallelism: int = 1,
-    sequence_parallelism: bool = False,
-    num_nodes: int = 1,
-    num_gpus_per_node: int = 8,
-    max_steps: int = 100,
-    val_check_interval: int = 100,
-    limit_test_batches: int = 50,
-    limit_val_batches: int = 32,
-    log_every_n_steps: int = 10,
-) -> Trainer:
-    """The steps, the layout and the ranks. Stages exchange the stream's own type, whatever the pipeline's type says."""
-    layout = {
-        "parallel.ring": context_parallelism,
-        "parallel.sequence": sequence_parallelism,
-        "parallel.pipeline_schedule": "interleaved" if (virtual_pipeline_parallelism or 1) > 1 else "1f1b",
-    }
-    ranks = _ranks(num_nodes, num_gpus_per_node, tensor_parallelism, pipeline_parallelism)
-    steps = _steps(max_steps, val_check_interval, limit_test_batches, limit_val_batches, log_every_n_steps)
-    job = _checked(ranks | steps | layout)
-    return Trainer(job.train, job.parallel, job.launch)
+    def trainer(
+        self,
+        *,
+        tensor_parallelism: int = 1,
+        pipeline_parallelism: int = 1,
+        pipeline_parallelism_type: object = None,
+        virtual_pipeline_parallelism: int | None = None,
+        context_parallelism: int = 1,
+        sequence_parallelism: bool = False,
+        num_nodes: int = 1,
+        num_gpus_per_node: int = 8,
+        max_steps: int = 100,
+        val_check_interval: int = 100,
+        limit_test_batches: int = 50,
+        limit_val_batches: int = 32,
+        log_every_n_steps: int = 10,
+    ) -> Trainer:
+        """The steps, the layout and the ranks. Stages exchange the stream in its own type, whatever is asked."""
+        layout = {
+            "parallel.ring": context_parallelism,
+            "parallel.sequence": sequence_parallelism,
+            "parallel.pipeline_schedule": "interleaved" if (virtual_pipeline_parallelism or 1) > 1 else "1f1b",
+        }
+        ranks = _ranks(num_nodes, num_gpus_per_node, tensor_parallelism, pipeline_parallelism)
+        steps = _steps(max_steps, val_check_interval, limit_test_batches, limit_val_batches, log_every_n_steps)
+        job = _checked(ranks | steps | self.settings | layout | {"train.batch_size": self.defaults.get("gbs", 8)})
+        return Trainer(job.train, job.parallel, job.launch)
 
 
 def deepseek(preset: str, published: str) -> Recipe:
@@ -156,16 +157,20 @@ def deepseek(preset: str, published: str) -> Recipe:
         preset,
         published,
         defaults={"num_nodes": 128, "gbs": 3072},
-        pretraining={"parallel.expert": 64, "optimizer.lr": 2.2e-4, "schedule.min_lr": 2.2e-5},
-        finetuning={"num_nodes": 64, "gbs": 512},
+        settings={"parallel.expert": 64},
+        pretraining_settings={"optimizer.lr": 2.2e-4, "schedule.min_lr": 2.2e-5},
+        finetuning_defaults={"num_nodes": 64, "gbs": 512},
     )
 
 
 def tiny(preset: str) -> Recipe:
     """About a minute on a laptop, one token per byte."""
-    sizes = {"num_gpus_per_node": 1, "seq_length": 256, "mbs": 4, "limit_val_batches": 4, "limit_test_batches": 4}
+    sizes = {"num_gpus_per_node": 1, "mbs": 4, "limit_val_batches": 4, "limit_test_batches": 4}
     rates = {"optimizer.lr": 3e-3, "schedule.min_lr": 3e-4, "schedule.warmup_steps": 10, "train.precision": "auto"}
-    return Recipe(preset, defaults=sizes | {"seq_length": 128, "max_steps": 200}, pretraining=rates, finetuning=sizes)
+    finetuning = sizes | {"seq_length": 1024, "max_steps": 50, "mbs": 1}  # room for a SQuAD paragraph
+    return Recipe(
+        preset, defaults=sizes | {"seq_length": 128, "max_steps": 200}, finetuning_defaults=finetuning, settings=rates
+    )
 
 
 def _ranks(nodes: int, procs: int, tensor: int, pipeline: int) -> dict[str, Any]:

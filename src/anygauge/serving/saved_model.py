@@ -60,13 +60,17 @@ class SavedModel:
 
     def with_predictors(self) -> Self:
         """With the layers for multi-token prediction, if its files have any. No adapter reaches them."""
-        if self.weights.published is None or not self.weights.published.has_predictors:
+        if self.weights.published is None or not self.weights.published.stores_predictors:
             return self
         blueprint = replace(self.blueprint, has_predictors=True)
         model = blueprint.build()
         return replace(self, blueprint=blueprint, model=model, weights=StartingWeights(blueprint, model, 0))
 
     def template(self) -> Template:
+        if not self.blueprint.tokenizer_source.has_tokenizer:
+            raise InputError(
+                f"{self.source.name} has no tokenizer. Copy one into it, or train with model.tokenizer set."
+            )
         return choose_template("auto", load_tokenizer(self.blueprint.tokenizer_source))
 
     def load(self, compute: Compute) -> LanguageModel:

@@ -18,7 +18,6 @@ from anygauge.job.errors import InputError
 from anygauge.job.places import user_path
 from anygauge.job.schema import DataSection, Job
 from anygauge.models.blueprint import Blueprint
-from anygauge.models.families.other import Other
 from anygauge.models.language_model import LanguageModel
 from anygauge.training.reporter import Reporter
 
@@ -72,7 +71,7 @@ def gather_inputs(job: Job, reporter: Reporter, blueprint: Blueprint | None = No
 def check_lengths(datasets: list[Examples], blueprint: Blueprint) -> None:
     family, limit = blueprint.family, blueprint.shape.max_positions
     longest = max(each.longest for each in datasets)
-    if isinstance(family, Other) and family.has_position_table and limit and longest > limit:
+    if family.has_position_table and limit and longest > limit:
         raise InputError(
             f"An example has {longest:,} tokens, and this model only {limit:,} positions. Set data.seq_len={limit}."
         )

@@ -16,7 +16,6 @@ from anygauge.data.examples import Examples
 from anygauge.devices.device import Compute
 from anygauge.devices.limits import peak_flops, peak_memory
 from anygauge.job.errors import RunError
-from anygauge.models.wrapped import Wrapped
 from anygauge.parallel.world import World
 from anygauge.training.efficiency import Work, tracing
 from anygauge.training.engine import Engine
@@ -56,7 +55,7 @@ class Loop:
         self._feeder = Feeder(self.inputs.datasets.train, self._order, self.micro_batch_tokens, self.engine)
         self._saver = Saver(self.folder.checkpoints, self._job.checkpoint.keep, self.world)
         self._work, self._peak_flops = Work(self.inputs.model), sum(self.world.gather(peak_flops(self.compute)))
-        self._drops_out = isinstance(self.inputs.model, Wrapped) or bool(self._job.lora and self._job.lora.dropout)
+        self._drops_out = self.inputs.model.may_drop_out or bool(self._job.lora and self._job.lora.dropout)
         self._unsaved = False
         self.stop_signal = 0  # the one that any rank has received
         self.own_tokens = 0

@@ -27,6 +27,11 @@ class Family(BaseModel):
     @abstractmethod
     def architecture(self) -> Architecture: ...
 
+    @property
+    def has_position_table(self) -> bool:
+        """Then an example with more tokens than the model has positions would index past its end."""
+        return False
+
     def predictors(self) -> tuple[Layer, ...]:
         """The layers for multi-token prediction, if the family has that."""
         return ()

@@ -3,7 +3,7 @@
 import math
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from anygauge.kernels.scan import ScanShape
 from anygauge.models.architecture import Architecture, Layer, Names
@@ -58,7 +58,7 @@ def is_original_layout(config: dict[str, Any]) -> bool:
 
 
 class Mamba2(Family):
-    other_keys = ("d_model", "n_layer", "chunk_size")
+    other_keys = (*_RENAMED, "chunk_size")
     other_names: ClassVar[dict[str, str]] = {"backbone.embeddings.weight": "backbone.embedding.weight"}
 
     hidden_size: PositiveInt
@@ -89,14 +89,6 @@ class Mamba2(Family):
         if "num_heads" not in overrides and _renamed(overrides).keys() & {"hidden_size", "expand", "head_dim"}:
             config.pop("num_heads", None)
         return config
-
-    @field_validator("time_step_limit", mode="before")
-    @classmethod
-    def _infinity(cls, limits: Any) -> Any:
-        """JSON has none, so transformers writes {"__float__": "Infinity"}."""
-        if not isinstance(limits, list):
-            return limits
-        return [each.get("__float__") if isinstance(each, dict) else each for each in limits]
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:

@@ -1,0 +1,188 @@
+"""Fault tolerance: groups that were started apart divide each step among those of them that are alive.
+
+torchft finds out who is alive, and carries the gradients and the state. Each rank talks to its namesakes in the others.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from anygauge.checkpoint.store import Progress
+from anygauge.job.errors import InputError
+from anygauge.job.launch_keys import LaunchSection
+from anygauge.parallel.mesh import Group
+from anygauge.parallel.world import World
+from anygauge.training.reporter import Reporter
+
+_BUCKET_BYTES = 2**26
+_MOST_FAILURES_IN_A_ROW = 5
+
+
+class GroupsLost(dist.DistError):
+    """A fault, which starting again may cure."""
+
+
+@dataclass(frozen=True)
+class Contact:
+    lighthouse: str
+    address: str  # this machine's, as the other groups reach it
+
+
+class Groups:
+    """A job without fault tolerance: one group, which is always there."""
+
+    def meet(self) -> Group | None:
+        """This group's place among those that take the next step, or None if that has to wait."""
+        return Group()
+
+    def sum(self, tensors: list[Tensor]) -> bool:
+        """In place, over the groups. False if one has failed, and the step is to be taken again."""
+        return True
+
+    def close(self) -> None: ...
+
+
+class TolerantGroups(Groups):
+    """`state` and `progress` are all that training changes. `identity` is what the groups' jobs must have in common."""
+
+    def __init__(
+        self,
+        launch: LaunchSection,
+        contact: Contact,
+        state: list[Tensor],
+        progress: Progress,
+        identity: dict[str, str],
+        world: World,
+        reporter: Reporter,
+    ) -> None:
+        self._launch, self._contact, self._world, self._reporter = launch, contact, world, reporter
+        self._state, self._progress, self._identity = state, progress, identity
+        self._device = state[0].device if state[0].is_cuda else torch.device("cpu")
+        self._received: dict[str, Any] | None = None
+        self._has_met, self._alive, self._failures = False, 0, 0
+        self._store = dist.TCPStore(contact.address, 0, is_master=True, wait_for_workers=False) if world.leads else None
+        store = world.from_leader(lambda: (contact.address, self._store and self._store.port))
+        with self._reaching_the_lighthouse():
+            self._manager = self._new_manager(*store)
+
+    def meet(self) -> Group | None:
+        manager, launch = self._manager, self._launch
+        # The highest number gives its state to the others. A newcomer's is its own, so that it always takes or gives:
+        # two that went on apart may be at the same step, and differ in their rounding.
+        standing = launch.groups if self._has_met else launch.group or 0
+        manager.load_state_dict({"step": self._progress.step * (launch.groups + 1) + standing, "batches_committed": 0})
+        with self._reaching_the_lighthouse():
+            manager.start_quorum()
+        received, self._received = self._received, None
+        if self._world.largest(manager.errored() is not None)[0]:
+            self._commit()
+            return None
+        if received is not None:
+            self._take(received)
+        self._has_met, alive = True, manager.num_participants()
+        if alive != self._alive:
+            waiting = f" Waiting for {launch.min_groups} (launch.min_groups)." if alive < launch.min_groups else ""
+            self._reporter.note(
+                f"{alive} of {launch.groups} groups are here for step {self._progress.step + 1}.{waiting}"
+            )
+            self._alive = alive
+        if alive < launch.min_groups:
+            time.sleep(0.2)
+            return None
+        return Group(alive, manager.participating_rank())
+
+    def sum(self, tensors: list[Tensor]) -> bool:
+        for bucket in _buckets(tensors) if self._alive > 1 else ():
+            flat = torch.cat([each.flatten() for each in bucket]).to(self._device)
+            self._manager.allreduce(flat, reduce_op=dist.ReduceOp.SUM).wait()
+            for each, values in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
+                each.copy_(values.view_as(each))
+        return self._commit()
+
+    def close(self) -> None:
+        self._manager.shutdown(wait=False)
+
+    def _commit(self) -> bool:
+        with self._reaching_the_lighthouse():
+            committed = bool(self._manager.should_commit(timedelta(seconds=self._launch.timeout)))
+        self._failures = 0 if committed else self._failures + 1
+        if self._failures >= _MOST_FAILURES_IN_A_ROW:
+            raise GroupsLost(
+                f"The groups failed {self._failures} times in a row to exchange a step. "
+                "Check launch.interface, or raise launch.group_timeout"
+            )
+        if not committed:
+            self._reporter.warn(f"A group failed during step {self._progress.step + 1}, which is taken again.")
+        return committed
+
+    def _offer(self) -> dict[str, Any]:
+        return {"identity": self._identity, "progress": asdict(self._progress), "state": self._state}
+
+    def _receive(self, offer: dict[str, Any]) -> None:
+        """It is kept aside until every rank of this group has its part."""
+        self._received = offer
+
+    def _take(self, offer: dict[str, Any]) -> None:
+        for key, own in self._identity.items():
+            if (theirs := offer["identity"].get(key)) != own:
+                raise InputError(f"Every group must run the same job, but {key} is {own} here and {theirs} in another.")
+        for own, values in zip(self._state, offer["state"], strict=True):
+            own.copy_(values)
+        vars(self._progress).update(offer["progress"])
+        self._reporter.note(f"Took over another group's state after step {self._progress.step:,}.")
+
+    def _new_manager(self, store_address: str, store_port: int | None) -> Any:
+        os.environ.setdefault("RUST_LOG", "off")  # it is read on import, and logs every step
+        logging.getLogger("torchft").addHandler(logging.NullHandler())
+        import torchft
+        from torchft.checkpointing.pg_transport import PGTransport
+
+        patience = timedelta(seconds=self._launch.group_timeout)
+        group = (torchft.ProcessGroupNCCL if self._device.type == "cuda" else torchft.ProcessGroupGloo)(patience)
+        return torchft.Manager(
+            group,
+            self._receive,
+            self._offer,
+            min_replica_size=1,
+            use_async_quorum=False,  # a step can be divided only once it is known among how many
+            timeout=patience,
+            quorum_timeout=timedelta(seconds=self._launch.timeout),
+            connect_timeout=patience,
+            rank=self._world.rank,
+            world_size=self._world.size,
+            store_addr=store_address,
+            store_port=store_port,
+            lighthouse_addr=self._contact.lighthouse,
+            replica_id=f"group-{self._launch.group}",
+            hostname=self._contact.address,
+            checkpoint_transport=PGTransport(group, patience, self._device),  # the default one opens a port of its own
+            init_sync=False,
+        )
+
+    @contextmanager
+    def _reaching_the_lighthouse(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, TimeoutError) as error:
+            raise GroupsLost(f"Got no answer through the lighthouse at {self._contact.lighthouse}") from error
+
+
+def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    size = 0
+    for tensor in filter(Tensor.numel, tensors):
+        if bucket and (size > _BUCKET_BYTES or (tensor.dtype, tensor.device) != (bucket[0].dtype, bucket[0].device)):
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.nbytes
+    yield bucket
