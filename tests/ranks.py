@@ -15,8 +15,8 @@ import anygauge
 from anygauge.training.metrics import MetricsLog
 from anygauge.training.optimizer import AdamW
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
     [
         "torch._dynamo",
         "torch.distributed.fsdp",
@@ -30,15 +30,24 @@ _FORKS.set_forkserver_preload(
         "ranks",
     ]
 )
-_SECONDS = 240
+_SECONDS = 70
 
 
 def on_ranks(count, function, *arguments):
     """Each rank's result. If one raises, the others are ended and its traceback is raised here."""
+    return _on_forks(count, True, function, arguments)
+
+
+def on_processes(count, function, *arguments):
+    """The same with no process group. The function gets its process's number first."""
+    return _on_forks(count, False, function, arguments)
+
+
+def _on_forks(count, grouped, function, arguments):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        given = (count, folder, dict(os.environ), function, arguments)
-        processes = [_FORKS.Process(target=_rank, args=(rank, *given)) for rank in range(count)]
+        given = (count, grouped, folder, dict(os.environ), function, arguments)
+        processes = [FORKS.Process(target=_rank, args=(rank, *given)) for rank in range(count)]
         for process in processes:
             process.start()
         try:
@@ -55,18 +64,21 @@ def on_ranks(count, function, *arguments):
         return [torch.load(folder / f"result-{rank}", weights_only=False) for rank in range(count)]
 
 
-def _rank(rank, count, folder, environment, function, arguments):
-    os.environ.update(environment | {"GLOO_SOCKET_IFNAME": "lo"} if Path("/sys/class/net/lo").exists() else environment)
+def _rank(rank, count, grouped, folder, environment, function, arguments):
+    os.environ.clear()  # the server keeps the variables of the test that started it
+    os.environ.update(environment)
+    if grouped and Path("/sys/class/net/lo").exists():
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ["LOCAL_RANK"] = str(rank)
     torch.set_num_threads(1)
     gc.disable()  # a collection would copy every page that is shared with the server
     MetricsLog.plot = lambda self: None
     try:
-        if count > 1:
+        if grouped and count > 1:
             dist.init_process_group(
                 "gloo", store=dist.FileStore(str(folder / "store"), count), rank=rank, world_size=count
             )
-        torch.save(function(*arguments), folder / f"result-{rank}")
+        torch.save(function(*arguments) if grouped else function(rank, *arguments), folder / f"result-{rank}")
     except BaseException:
         (folder / f"error-{rank}").write_text(traceback.format_exc())
         os._exit(1)

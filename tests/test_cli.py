@@ -126,7 +126,12 @@ def test_a_terminal_gets_a_progress_bar(settings):
 
 @pytest.mark.parametrize(
     ("arguments", "status"),
-    [(["--help"], 0), (["train", "lora.rnak=1"], 2), (["train", "model.source=m", "data.train=absent.json"], 2)],
+    [
+        (["--help"], 0),
+        (["submit", "--to=slurm", "model.source=m", "data.train=mock", "output=a"], 2),
+        (["train", "lora.rnak=1"], 2),
+        (["train", "model.source=m", "data.train=absent.json"], 2),
+    ],
 )
 def test_help_and_typos_answer_without_torch(arguments, status):
     done = subprocess.run(

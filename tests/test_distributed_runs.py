@@ -1,18 +1,16 @@
-"""Whole runs on several ranks: resuming on other layouts, stopping, failing, and starting the ranks."""
+"""Whole runs on several ranks: resuming on other layouts, stopping and failing."""
 
 import json
 import math
 import os
 import re
 import signal
-import subprocess
-import sys
 import time
 
-import psutil
 import pytest
 import support
 import torch
+from launching import STEADY, assert_equal_runs
 from ranks import on_ranks
 from support import assert_near, series
 
@@ -21,12 +19,10 @@ from anygauge import InputError, RunError
 from anygauge.data import token_cache
 from anygauge.job.errors import Interrupted
 from anygauge.job.schema import ParallelSection
-from anygauge.launch import elastic
+from anygauge.launch import supervisor
 from anygauge.models.families import FAMILIES
 from anygauge.parallel.layout import choose_layout
 from anygauge.training import loop, step
-
-STEADY = ["optimizer.eps=1e-3", "optimizer.lr=1e-2", "parallel.micro_batch_tokens=60"]
 
 
 def rank():
@@ -47,13 +43,6 @@ def train(job, stop_after=None):
         return anygauge.train(job, quiet=True)
     except Interrupted as stop:
         return stop.signal_number
-
-
-def assert_equal_runs(one, other):
-    for key in ("loss", "grad_norm", "lr", "tokens", "eval_loss", "test_loss"):
-        assert [number for number, _ in series(one, key)] == [number for number, _ in series(other, key)]
-        assert dict(series(one, key)) == pytest.approx(dict(series(other, key)), rel=1e-4), key
-    assert_near(support.saved_tensors(one / "model"), support.saved_tensors(other / "model"))
 
 
 @pytest.mark.parametrize("kind", ["rows", "LoRA", "windows"])
@@ -208,13 +197,13 @@ def test_the_log_has_efficiency_figures_and_chosen_steps_are_traced(make_job):
             "add up to the model's 2",
             "layers=1,1",
         ),
-        (["launch.nodes=2"], "starts ranks on one machine", "torchrun --nnodes 2"),
+        (["launch.nodes=2"], "starts ranks on one machine", "NODE_RANK"),
     ],
 )
 def test_an_impossible_layout_is_refused_before_any_rank_starts(
     make_job, monkeypatch, tmp_path, settings, rule, nearest
 ):
-    monkeypatch.delattr(elastic, "run_ranks")
+    monkeypatch.delattr(supervisor, "supervise")
     with pytest.raises(InputError, match=f"(?s){rule}.*{nearest}"):
         anygauge.train(make_job(*settings))
     assert not (tmp_path / "run").exists()
@@ -235,77 +224,6 @@ def test_every_suggested_layout_works():
                         procs = int(changes.pop("procs", ranks))
                         assert choose_layout(ParallelSection(**{key: size} | changes), procs, shape, 16).ranks == procs
     assert refused > 20
-
-
-@pytest.fixture
-def command(model_folder, rows, tmp_path):
-    settings = [f"model.source={model_folder()}", f"data.train={rows}", f"output={tmp_path / 'run'}", *STEADY]
-    return ["-m", "anygauge", "train", *settings, "train.batch_size=4", "train.precision=fp32", "launch.device=cpu"]
-
-
-def start(*arguments):
-    return subprocess.Popen(
-        [sys.executable, *arguments],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-
-
-def after_step_2(process):
-    assert any(line.startswith("step 2/") for line in process.stdout), process.stderr.read()
-    return psutil.Process(process.pid).children()
-
-
-TORCHRUN = [
-    "-m",
-    "torch.distributed.run",
-    "--nproc-per-node=2",
-    "--rdzv-backend=c10d",
-    "--rdzv-endpoint=127.0.0.1:0",
-    "--local-addr=127.0.0.1",
-]
-
-
-@pytest.mark.parametrize(("launcher", "settings"), [([], ["launch.procs=2"]), (TORCHRUN, [])], ids=["own", "torchrun"])
-def test_launched_ranks_give_the_run_of_one_process(command, make_job, tmp_path, launcher, settings):
-    process = start(*launcher, *command, *settings, "parallel.tensor=2")
-    out, errors = process.communicate(timeout=240)
-    assert process.returncode == 0 and out.count("Ranks        2: tensor 2") == out.count("step 3/3") == 1, errors
-    assert launcher or not errors
-    assert_equal_runs(tmp_path / "run", anygauge.train(make_job(*STEADY, output="alone")).output)
-
-
-def test_ctrl_c_reaches_the_ranks_and_they_save(command, tmp_path):
-    process = start(*command, "launch.procs=2", "train.steps=100000")
-    after_step_2(process)
-    process.send_signal(signal.SIGINT)
-    _, errors = process.communicate(timeout=240)
-    (number,) = re.fullmatch(r"Stopped after step (\d+) of .*\n", errors).groups()
-    assert process.returncode == 130 and (tmp_path / f"run/checkpoints/step-{int(number):06d}").is_dir()
-
-
-def test_a_killed_rank_stops_all_and_is_named(command):
-    process = start(*command, "launch.procs=2", "train.steps=100000")
-    ranks = after_step_2(process)
-    next(each for each in ranks if each.environ().get("RANK") == "1").kill()
-    _, errors = process.communicate(timeout=240)
-    assert process.returncode == 1 and re.fullmatch(r"Error: Rank 1 was killed by SIGKILL.*\n", errors)
-    assert not any(each.is_running() for each in ranks)
-
-
-@pytest.mark.parametrize(("launcher", "settings"), [([], ["launch.procs=2"]), (TORCHRUN, [])], ids=["own", "torchrun"])
-def test_one_ranks_error_stops_all_and_is_shown_once(command, tmp_path, monkeypatch, launcher, settings):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os\nif os.environ.get('RANK') == '1':\n"
-        "    from anygauge.training import loop\n    loop.learning_rate = lambda s, lr, step, n: lr / (step - 3) ** 2\n"
-    )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    process = start(*launcher, *command, *settings)
-    out, errors = process.communicate(timeout=240)
-    assert process.returncode == 1 and "step 2/" in out and "gloo" not in errors.lower()
-    assert errors.count("ZeroDivisionError") == errors.count("This happened on rank 1") == 1
 
 
 def train_in_a_folder_of_ones_own(job, folders):

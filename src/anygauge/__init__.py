@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from anygauge import recipes
-    from anygauge.api import chat, evaluate, export, prepare, train
+    from anygauge.api import chat, evaluate, export, prepare, submit, train
     from anygauge.job.errors import InputError, RunError
     from anygauge.job.schema import Job
     from anygauge.loader import load_job
@@ -22,6 +22,7 @@ __all__ = [
     "load_job",
     "prepare",
     "recipes",
+    "submit",
     "train",
 ]
 

@@ -9,6 +9,7 @@ from anygauge.job.errors import InputError
 from anygauge.job.load import Overrides, build_job
 from anygauge.job.places import user_path
 from anygauge.job.schema import Job
+from anygauge.launch import process
 from anygauge.loader import load_job
 from anygauge.training.reporter import Reporter
 
@@ -41,14 +42,30 @@ def train(
     A different job's run in that folder is refused, unless `overwrite` replaces it or `accept_changes` resumes it.
     """
     job = checked_job(job)
-    if job.output is None:
-        raise InputError("output is missing. Name the run's folder, for example output=runs/mine.")
+    output = _output(job)
     if overwrite and accept_changes:
         raise InputError("--overwrite starts again and --accept-changes goes on. Give only one.")
-    from anygauge.launch import start
-    from anygauge.training.preflight import Request
+    with process.importing():
+        from anygauge.launch import start
+        from anygauge.training.preflight import Request
 
-    return start.train(Request(job, str(user_path(job.output)), overwrite, accept_changes, quiet))
+    return start.train(Request(job, output, overwrite, accept_changes, quiet))
+
+
+def submit(job: Job | PathLike, *, to: str, dry_run: bool = False, accept_changes: bool = False) -> str:
+    """Hand a job to `slurm` or `kubernetes`, and return its answer.
+
+    With `dry_run`, return the batch script or the manifests instead.
+    """
+    from anygauge.submission import kubernetes, slurm
+
+    if to not in ("slurm", "kubernetes"):
+        raise InputError(f"Can't submit to {to!r}. Give --to slurm or --to kubernetes.")
+    job = checked_job(job, finds_files=to == "slurm" and not dry_run)  # a pod's files are not on this machine
+    _output(job)
+    if to == "slurm":
+        return (slurm.script if dry_run else slurm.submit)(job, accept_changes)
+    return (kubernetes.manifests if dry_run else kubernetes.submit)(job, accept_changes)
 
 
 def prepare(job: Job | PathLike, *, out: PathLike | None = None, quiet: bool = False) -> Prepared:
@@ -109,14 +126,20 @@ def export(run: PathLike, out: PathLike, *, format: str = "hf", dtype: str = "fp
     return export.export(os.fspath(run), user_path(out), dtype, _reporter(quiet))
 
 
-def checked_job(job: Job | PathLike) -> Job:
+def checked_job(job: Job | PathLike, finds_files: bool = True) -> Job:
     if isinstance(job, Job):
         build_job(job.model_dump())  # an edit to one section is not checked against the others as it is made
     else:
         job = load_job(job)
-    for key in ("train", "val", "test"):
+    for key in ("train", "val", "test") if finds_files else ():
         find_sources(list(filter(is_local, as_list(getattr(job.data, key)))), f"data.{key}")
     return job
+
+
+def _output(job: Job) -> str:
+    if job.output is None:
+        raise InputError("output is missing. Name the run's folder, for example output=runs/mine.")
+    return str(user_path(job.output))
 
 
 def _reporter(quiet: bool) -> Reporter:

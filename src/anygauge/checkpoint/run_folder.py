@@ -14,7 +14,7 @@ from anygauge.checkpoint.store import Checkpoints
 from anygauge.job.documents import json_text, read_json_object
 from anygauge.job.errors import InputError
 from anygauge.job.load import build_job, job_yaml
-from anygauge.job.places import UNFINISHED, remove, write_atomically
+from anygauge.job.places import UNFINISHED, remove, removing_if_left_empty, write_atomically
 from anygauge.job.schema import Job
 from anygauge.models.source import RUN_MODEL, RUN_RECORD
 
@@ -41,31 +41,40 @@ class RunFolder:
         self.model = path / RUN_MODEL
         self.metrics = path / "metrics.jsonl"
         self.traces = path / "traces"
+        self.logs = path / "logs"  # not among the contents: users keep their scheduler's logs there too
         self.checkpoints = Checkpoints(path / "checkpoints")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Holds the folder against other runs. If no run starts in a new folder, it is taken away again."""
         self._refuse_other_peoples_files()
-        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        lock = FileLock(self.path / _LOCK)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise InputError(f"Another run is using {self.path}. Wait for it, or choose another output.") from None
-        except OSError as error:
-            raise InputError(f"Can't write to {self.path}: {error.strerror}. Choose another output.") from None
-        try:
-            self._sweep()
-            yield
-        finally:
-            if not (self.path / RUN_RECORD).exists():
-                with suppress(OSError):
-                    (self.path / _LOCK).unlink()
-                    for folder in created:
-                        folder.rmdir()
-            lock.release()
+        with removing_if_left_empty(self.path):
+            lock = FileLock(self.path / _LOCK)
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                lock.acquire(blocking=False)
+            except Timeout:
+                raise InputError(f"Another run is using {self.path}. Wait for it, or choose another output.") from None
+            except OSError as error:
+                raise InputError(f"Can't write to {self.path}: {error.strerror}. Choose another output.") from None
+            try:
+                self._sweep()
+                yield
+            finally:
+                if not (self.path / RUN_RECORD).exists():
+                    with suppress(OSError):
+                        (self.path / _LOCK).unlink()
+                lock.release()
+
+    @contextmanager
+    def tidied_afterwards(self) -> Iterator[None]:
+        """For a process whose child claims the folder, and may be killed before it can tidy up."""
+        with removing_if_left_empty(self.path):
+            try:
+                yield
+            finally:
+                with suppress(InputError, OSError), self.claimed():
+                    pass
 
     @contextmanager
     def sign(self) -> Iterator[str]:

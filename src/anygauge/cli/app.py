@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from anygauge.job.errors import InputError, Interrupted, RunError, ToldElsewhere
+from anygauge.launch import process
 
 if TYPE_CHECKING:
     from anygauge.job.schema import Job
@@ -32,6 +33,7 @@ JobArguments = Annotated[
         metavar="[JOB] [key=value ...]", help="A job file or a recipe, settings, or both.", show_default=False
     ),
 ]
+AcceptChanges = Annotated[bool, typer.Option("--accept-changes", help="Resume although the job or its data changed.")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or the folder or hub id of a model or adapter.")]
 
 
@@ -39,9 +41,7 @@ Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or the fo
 def train(
     arguments: JobArguments = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Delete the run in `output` and start again.")] = False,
-    accept_changes: Annotated[
-        bool, typer.Option("--accept-changes", help="Resume although the job or its data changed.")
-    ] = False,
+    accept_changes: AcceptChanges = False,
 ) -> None:
     """Run a job, or resume it.
 
@@ -50,12 +50,31 @@ def train(
         data.train=rows.json lora.rank=16 output=runs/mine
     """
     from anygauge import api
+    from anygauge.launch.launchers import is_first_on_its_machine
 
     # Under a launcher every rank finds the same typo, before they have met and can agree on who tells.
-    with _reporting_failures(silent=os.environ.get("LOCAL_RANK", "0") != "0"):
+    with _reporting_failures(silent=not is_first_on_its_machine()):
         job = api.checked_job(_job(arguments))
     with _reporting_failures():
         api.train(job, overwrite=overwrite, accept_changes=accept_changes)
+
+
+@app.command()
+def submit(
+    to: Annotated[str, typer.Option(metavar="slurm|kubernetes", help="The scheduler.")],
+    arguments: JobArguments = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the batch script or the manifests.")] = False,
+    accept_changes: AcceptChanges = False,
+) -> None:
+    """Run a job on a cluster, or resume it there.
+
+    \b
+    anygauge submit job.yaml launch.nodes=4 launch.procs=8 submit.hours=12 --to slurm
+    """
+    from anygauge import api
+
+    with _reporting_failures():
+        print(api.submit(_job(arguments), to=to, dry_run=dry_run, accept_changes=accept_changes).rstrip("\n"))
 
 
 @app.command()
@@ -132,6 +151,7 @@ def recipes() -> None:
 
 
 def main() -> None:
+    process.take_over()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an example may hold characters that the terminal lacks
     app(prog_name="anygauge")
@@ -163,11 +183,10 @@ def _questions() -> Iterator[str]:
 def _reporting_failures(silent: bool = False) -> Iterator[None]:
     try:
         yield
-    except (InputError, ToldElsewhere) as error:
-        if isinstance(error, InputError) and not silent:
-            raise _exit(f"Error: {error}", 2) from None
-        time.sleep(ToldElsewhere.SECONDS_FOR_THE_FIRST)
-        raise typer.Exit(2 if silent else 1) from None
+    except ToldElsewhere as error:
+        raise _exit("", error.status) from None
+    except InputError as error:
+        raise _exit("" if silent else f"Error: {error}", 2) from None
     except (RunError, OSError) as error:
         raise _exit(f"Error: {error}", 1) from None
     except Interrupted as stop:
@@ -179,4 +198,6 @@ def _reporting_failures(silent: bool = False) -> Iterator[None]:
 def _exit(message: str, status: int) -> typer.Exit:
     if message:
         print(message, file=sys.stderr)
+    else:
+        time.sleep(ToldElsewhere.SECONDS_FOR_THE_FIRST)
     return typer.Exit(status)

@@ -1,12 +1,16 @@
 """The device a job runs on, the type it computes in, and the memory it has."""
 
+import inspect
+import os
 import platform
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
+from anygauge.devices.kinds import KINDS, Kind
 from anygauge.job.errors import InputError
 from anygauge.job.schema import LaunchSection, Precision
 
@@ -31,13 +35,36 @@ class Compute:
 
     @property
     def hardware(self) -> str:
-        if self.device.type == "cuda":
-            return torch.cuda.get_device_name(self.device)
-        return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
+        if self.device.type == "cpu":
+            return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
+        return str(getattr(_properties(self.device), "name", kind_of(self.device).label))
+
+
+def kind_of(device: torch.device) -> Kind:
+    if device.type == "cuda" and torch.version.hip:  # AMD's and Hygon's builds both call their devices cuda
+        hygon = any(mark in f"{torch.__version__} {os.environ.get('ROCM_PATH')}" for mark in ("dtk", "+das"))
+        return KINDS["dcu" if hygon else "rocm"]
+    return KINDS.get(device.type, KINDS["cpu"])  # the meta device takes the portable paths
+
+
+def choose_kind(launch: LaunchSection) -> Kind:
+    found = None if launch.device == "cpu" else torch.accelerator.current_accelerator(check_available=True)
+    kind = kind_of(found or torch.device("cpu"))
+    if launch.device != "auto" and (asked := KINDS[launch.device]).type != kind.type:
+        raise InputError(
+            f"launch.device is {launch.device}, but torch {torch.__version__} sees no {asked.label} device"
+            f"{_visibility(asked)}. Install {asked.package}, or set launch.device=cpu."
+        )
+    return kind
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """The type for long sums."""
+    return torch.float64 if kind_of(device).fp64 else torch.float32
 
 
 def choose_compute(launch: LaunchSection, precision: Precision) -> Compute:
-    device = torch.device("cuda", torch.cuda.current_device()) if _uses_gpus(launch) else torch.device("cpu")
+    device = take_device(choose_kind(launch))
     native = native_precisions(device)
     if precision not in ("auto", *native):
         note = f"This device has no fast {precision} arithmetic, so the run computes in fp32."
@@ -47,38 +74,52 @@ def choose_compute(launch: LaunchSection, precision: Precision) -> Compute:
 
 
 def local_ranks(launch: LaunchSection) -> int:
-    if not _uses_gpus(launch):
+    kind = choose_kind(launch)
+    if kind.type == "cpu":
         return 1 if launch.procs == "auto" else launch.procs
-    gpus = torch.cuda.device_count()
-    if launch.procs != "auto" and launch.procs > gpus:
+    devices = torch.accelerator.device_count()
+    if launch.procs != "auto" and launch.procs > devices:
         raise InputError(
-            f"launch.procs is {launch.procs}, but there are {gpus} GPUs. Lower it, or set launch.device=cpu."
+            f"launch.procs is {launch.procs}, but torch sees {devices} {kind.label} devices{_visibility(kind)}. "
+            "Lower it, or set launch.device=cpu."
         )
-    return gpus if launch.procs == "auto" else launch.procs
+    return devices if launch.procs == "auto" else launch.procs
 
 
-def take_device(launch: LaunchSection, local_rank: int) -> torch.device:
-    if not _uses_gpus(launch):
+def take_device(kind: Kind, local_rank: int | None = None) -> torch.device:
+    """The current device, or a rank's. A launcher may show each rank only its own, so the index wraps round."""
+    if kind.type == "cpu":
         return torch.device("cpu")
-    if local_rank >= (gpus := torch.cuda.device_count()):
-        raise InputError(f"Local rank {local_rank} has no GPU: there are {gpus}. Start fewer ranks on each machine.")
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+    if local_rank is not None:
+        torch.accelerator.set_device_index(local_rank % torch.accelerator.device_count())
+    return torch.device(kind.type, torch.accelerator.current_device_index())
 
 
-def _uses_gpus(launch: LaunchSection) -> bool:
-    if launch.device == "cuda" and not torch.cuda.is_available():
+def identity(device: torch.device) -> str:
+    """Equal on two ranks of a machine if they took the same accelerator."""
+    return f"{device}{_visibility(kind_of(device))} {getattr(_properties(device), 'uuid', '')}"
+
+
+def pci_address(device: torch.device) -> str | None:
+    """None where the vendor's PyTorch does not tell."""
+    found = _properties(device)
+    if not hasattr(found, "pci_bus_id"):
+        return None
+    return f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}.0"
+
+
+def collectives_backend(kind: Kind, on_host_too: bool) -> str:
+    if kind.backend is None:
         raise InputError(
-            f"launch.device is cuda, but torch {torch.__version__} sees no CUDA device. "
-            "Install a CUDA build of torch, or set launch.device=cpu."
+            f"{kind.label} has no collectives, which several ranks and offloading need. Set launch.device=cpu."
         )
-    return launch.device != "cpu" and torch.cuda.is_available()
+    return f"cpu:gloo,{kind.type}:{kind.backend}" if on_host_too and kind.type != "cpu" else kind.backend
 
 
 def native_precisions(device: torch.device) -> tuple[str, ...]:
     """The types that the hardware multiplies directly, best first. Emulating another is many times slower."""
-    if device.type == "cuda":
-        return ("bf16", "fp16", "fp32") if torch.cuda.is_bf16_supported(including_emulation=False) else ("fp16", "fp32")
+    if device.type != "cpu":
+        return ("bf16", "fp16", "fp32") if _multiplies_bf16(device) else ("fp16", "fp32")
     has = torch.cpu.get_capabilities().get
     bf16 = ("bf16",) if has("amx_bf16") or has("avx512_bf16") else ()
     fp16 = ("fp16",) if has("amx_fp16") or has("avx512_fp16") else ()
@@ -86,12 +127,33 @@ def native_precisions(device: torch.device) -> tuple[str, ...]:
 
 
 def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
-    free = int(psutil.virtual_memory().available)
+    free, module = int(psutil.virtual_memory().available), torch.get_device_module(device)
+    if device.type != "cpu":
+        module.empty_cache()
+        if hasattr(module, "mem_get_info"):
+            return int(module.mem_get_info(device)[0])
+        return min(
+            free, int(module.recommended_max_memory() - module.driver_allocated_memory())
+        )  # shared with the host
     for limit_file, statistics_file, used in _CGROUP_FILES:  # a container sees the host's memory
         if Path(limit_file).exists() and (limit := Path(limit_file).read_text().strip()).isdigit():
             statistics = dict(line.split() for line in Path(statistics_file).read_text().splitlines())
             free = min(free, int(limit) - int(statistics.get(used, 0)))
     return free
+
+
+def _multiplies_bf16(device: torch.device) -> bool:
+    ask = getattr(torch.get_device_module(device), "is_bf16_supported", None)
+    if ask is None:  # MPS, which has it on every macOS that torch runs on
+        return True
+    return bool(ask(including_emulation=False) if "including_emulation" in inspect.signature(ask).parameters else ask())
+
+
+def _properties(device: torch.device) -> Any:
+    ask = getattr(torch.get_device_module(device), "get_device_properties", None)
+    return ask and ask(device)
+
+
+def _visibility(kind: Kind) -> str:
+    shown = os.environ.get(kind.visibility or "")
+    return "" if shown is None else f" ({kind.visibility}={shown})"

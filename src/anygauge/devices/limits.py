@@ -19,8 +19,7 @@ def peak_flops(compute: Compute) -> float:
     listed = next((rate for name, rate in _HALF_PRECISION_PEAKS.items() if name in compute.hardware), None)
     if listed is not None and compute.precision != "fp32":
         return listed * 1e12
-    on_gpu, best = compute.device.type == "cuda", float("inf")
-    size = 4096 if on_gpu else 512
+    size, best = 512 if compute.device.type == "cpu" else 4096, float("inf")
     x = torch.full((size, size), 1 / size, dtype=compute.dtype, device=compute.device)
     for _ in range(8):
         start = time.perf_counter()
@@ -30,9 +29,11 @@ def peak_flops(compute: Compute) -> float:
 
 
 def peak_memory(device: torch.device) -> int:
-    """Of tensors on a GPU; on a CPU, the process's resident size."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+    """Of tensors on an accelerator; on a CPU, the process's resident size. MPS tells only what it holds now."""
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        knows_peak = hasattr(module, "max_memory_allocated")
+        return int(module.max_memory_allocated(device) if knows_peak else module.driver_allocated_memory())
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     import resource

@@ -28,9 +28,9 @@ def new_reporter(quiet: bool) -> Reporter:
 
 
 class TerminalReporter(Reporter):
-    def __init__(self) -> None:
-        self._console = _Console(highlight=False, soft_wrap=True)
-        self._live = self._console.is_interactive or self._console.is_jupyter
+    def __init__(self, prefix: str = "") -> None:
+        self._console, self._prefix = _Console(highlight=False, soft_wrap=True), prefix
+        self._live = not prefix and (self._console.is_interactive or self._console.is_jupyter)
         self._bar: Progress | None = None
         self._steps = 0
         self._seconds_per_step = 0.0
@@ -102,7 +102,7 @@ class TerminalReporter(Reporter):
 
     def _print(self, text: Text) -> None:
         try:
-            self._console.print(text)
+            self._console.print(Text.assemble(self._prefix, text))
         except OSError:
             self._console.on_broken_pipe()
 

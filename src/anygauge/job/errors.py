@@ -15,7 +15,11 @@ class RunError(Exception):
 class ToldElsewhere(RunError):
     """Another rank failed first, and reports why."""
 
-    SECONDS_FOR_THE_FIRST = 2  # a launcher ends all ranks when one exits, so the others leave it time to speak
+    SECONDS_FOR_THE_FIRST = 1  # a launcher ends all ranks when one exits, so the others leave it time to speak
+
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class Interrupted(KeyboardInterrupt):

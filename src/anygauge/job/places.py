@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 UNFINISHED = ".unfinished-"
@@ -26,9 +26,24 @@ def cache_folder() -> Path:
 
 def write_atomically(path: Path, text: str) -> None:
     draft = _scratch_name(path)
-    draft.write_text(text, encoding="utf-8")
-    flush_to_disk(draft)
-    draft.replace(path)
+    try:
+        draft.write_text(text, encoding="utf-8")
+        flush_to_disk(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def removing_if_left_empty(path: Path) -> Iterator[None]:
+    """Takes away `path` and its parents, as far as they are new and hold nothing."""
+    new = [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
+    try:
+        yield
+    finally:
+        for folder in new:
+            with suppress(OSError):
+                folder.rmdir()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from anygauge.job.launch_keys import LaunchSection
+from anygauge.job.launch_keys import LaunchSection, SubmitSection
 from anygauge.job.section import AutoRanks, Counts, Fraction, Ranks, Section, Sources, Text, split_commas
 
 
@@ -232,6 +232,7 @@ class Job(Section):
     checkpoint: CheckpointSection = CheckpointSection()
     parallel: ParallelSection = ParallelSection()
     launch: LaunchSection = LaunchSection()
+    submit: SubmitSection = SubmitSection()
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
@@ -259,6 +260,7 @@ SECTIONS: dict[str, type[Section]] = {
     "checkpoint": CheckpointSection,
     "parallel": ParallelSection,
     "launch": LaunchSection,
+    "submit": SubmitSection,
 }
 KEYS = [
     *(name for name in Job.model_fields if name not in SECTIONS),

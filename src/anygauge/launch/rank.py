@@ -1,103 +1,158 @@
-"""Being one rank: joining the others, and making sure that a failure is told once."""
+"""Being one rank: joining the others, taking a device, cores and a log, and training."""
 
+import importlib
 import os
 import signal
+import socket
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from typing import Any
+from pathlib import Path
 
-import torch
 import torch.distributed as dist
 
-from anygauge.devices.device import take_device
-from anygauge.display.terminal import new_reporter
-from anygauge.job.errors import InputError, Interrupted, RunError, ToldElsewhere
+from anygauge.checkpoint.run_folder import RunFolder
+from anygauge.devices.device import choose_kind, collectives_backend, take_device
+from anygauge.display.rank_log import RankReporter, console_ranks
+from anygauge.job.errors import InputError, RunError
+from anygauge.job.launch_keys import LaunchSection
 from anygauge.job.schema import Job
+from anygauge.launch import cores, process
+from anygauge.launch.heartbeat import heartbeat
+from anygauge.launch.launchers import Seat
+from anygauge.launch.meeting import another_connection, listed, roll_call, seconds_to_arrive
+from anygauge.launch.network import on_interface
+from anygauge.launch.outcome import BEGUN, Outcome, explained
 from anygauge.parallel.world import World
 from anygauge.training import run
 from anygauge.training.preflight import Request
 
 
-def was_launched() -> bool:
-    return dist.is_initialized() or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+def train(request: Request, seat: Seat, store: dist.Store, supervised: bool = False) -> run.Result:
+    """`store` is this attempt's own. The calling program's process group is used if it has one."""
+    launch, joins, folder = request.job.launch, not dist.is_initialized(), RunFolder(Path(request.output))
+    kind = choose_kind(launch)
+    import_ahead(request.job, seat.count)
+
+    def on_start() -> None:
+        if request.overwrite:
+            _remove_old_logs(folder, seat)
+        if seat.index == 0:
+            store.set(BEGUN, "")
+
+    def on_silence(rank: int | None) -> None:
+        who = "The store on rank 0's machine" if rank is None else f"Rank {rank}"
+        message = f"{who} has hung: it gave no sign of life for {launch.timeout:g} s (launch.timeout)."
+        reporter.record(message)
+        reporter.close()
+        _give_up(message, None if rank is None else store, supervised)
+
+    shown = not request.quiet and (seat.count == 1 or seat.index in console_ranks())
+    reporter = RankReporter(folder.logs / f"rank-{seat.index}.log", seat.index, shown, process.is_ours(), on_start)
+    with process.environment(kind.environment), closing(reporter), _recording_errors(reporter), ExitStack() as stack:
+        if absent := roll_call(store, "ranks", seat, seconds_to_arrive(launch.timeout)):
+            raise dist.DistStoreError(f"Timed out, as rank {listed(absent)} never arrived")
+        stack.enter_context(heartbeat(store, seat, launch.timeout, on_silence))
+        offloads = request.job.parallel.offload_optimizer  # which FSDP2 does, and so needs a group even of one
+        if seat.count > 1 or offloads:
+            stack.enter_context(on_interface(launch.interface, kind, seat, store))
+            stack.enter_context(
+                _joined(collectives_backend(kind, offloads), store, seat, launch) if joins else nullcontext()
+            )
+        world = _world(seat)
+        _check_counts(launch, world.size // world.local_size, world.local_size)
+        # A lone process keeps to the device that its program has chosen.
+        device = take_device(kind, world.local_rank if seat.launcher or not joins else None)
+        if joins or isinstance(launch.bind, list):  # a program that made its own group has arranged its own threads
+            stack.enter_context(cores.bound(launch.bind, device, world, reporter))
+        reporter.record(f"Rank {seat.index} of {seat.count}: {cores.describe(device)}")
+        return run.train(request, world, reporter)
 
 
-def train(request: Request) -> run.Result:
-    """Uses the calling program's process group if it has one."""
-    joins = not dist.is_initialized()
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        threading.Thread(target=_stop_when_orphaned, args=(os.getppid(),), daemon=True).start()
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    device = take_device(request.job.launch, local_rank)
-    if joins:
-        dist.init_process_group(_backend(request.job, device), timeout=timedelta(seconds=request.job.launch.timeout))
-    size = dist.get_world_size()
-    world = World(dist.get_rank(), size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size))).with_new_channel()
-    with _told_once(world), closing(new_reporter(request.quiet or not world.leads)) as reporter:
-        _check_launch(request.job, world)
-        result = run.train(request, world, reporter)
-    if joins:  # not after a failure, when it could wait for a rank that has gone
-        dist.destroy_process_group()
-    return result
+def import_ahead(job: Job, ranks: int) -> None:
+    """What torch would import in the middle of the run: here it is quicker, and forked ranks share it."""
+    if process.is_ours():
+        with process.importing():
+            importlib.import_module("torch.fx.experimental.symbolic_shapes")
+            for name in ("torch._dynamo", "torch.distributed.fsdp") if ranks > job.parallel.tensor else ():
+                importlib.import_module(name)
 
 
-@contextmanager
-def alone(job: Job) -> Iterator[World]:
-    """One process has no process group, unless it offloads the optimizer, which FSDP2 does."""
-    if not job.parallel.offload_optimizer:
-        yield World()
-        return
-    backend = _backend(job, take_device(job.launch, 0))
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        yield World()
-    finally:
-        dist.destroy_process_group()
-
-
-def _stop_when_orphaned(launcher: int) -> None:
-    """A launcher that is killed leaves its ranks running, with nobody to stop them."""
-    while os.getppid() == launcher:
-        time.sleep(1)
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _backend(job: Job, device: torch.device) -> str:
-    if device.type == "cpu":
-        return "gloo"
-    return "cpu:gloo,cuda:nccl" if job.parallel.offload_optimizer else "nccl"  # offloaded gradients sum on the host
-
-
-def _check_launch(job: Job, world: World) -> None:
-    procs, nodes = job.launch.procs, world.size // world.local_size
-    if procs not in ("auto", world.local_size) or job.launch.nodes not in (1, nodes):
+def _check_counts(launch: LaunchSection, nodes: int, procs: int) -> None:
+    if launch.procs not in ("auto", procs) or launch.nodes not in (1, nodes):
         raise InputError(
-            f"The job asks for {job.launch.nodes} x {procs} ranks (nodes x procs), but the launcher started "
-            f"{nodes} x {world.local_size}. Set launch.procs=auto and launch.nodes={nodes}."
+            f"The job asks for {launch.nodes} x {launch.procs} ranks (nodes x procs), but the launcher started "
+            f"{nodes} x {procs}. Set launch.procs=auto and launch.nodes={nodes}."
         )
 
 
+def stop_when_orphaned(parent: int) -> None:
+    """A launcher that is killed leaves its ranks running, with nobody to stop them."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 @contextmanager
-def _told_once(world: World) -> Iterator[None]:
-    """The first rank to fail keeps its error. The others' errors are the same one, or follow from that rank's going."""
-    store: Any = dist.distributed_c10d._get_default_store()
-    key = f"anygauge/failures/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+def _joined(backend: str, store: dist.Store, seat: Seat, launch: LaunchSection) -> Iterator[None]:
+    groups, timeout, hook = dist.PrefixStore("groups", store), timedelta(seconds=launch.timeout), sys.excepthook
+    dist.init_process_group(backend, store=groups, rank=seat.index, world_size=seat.count, timeout=timeout)
+    sys.excepthook = hook
+    orderly = False
     try:
         yield
-    except Interrupted as stop:
-        if world.leads:
-            raise
-        raise Interrupted("", stop.signal_number) from None
-    except Exception as error:
-        try:
-            first = store.add(key, 1) == 1
-        except dist.DistError:  # the store went with the rank that held it
-            first = False
-        if not first:
-            raise ToldElsewhere(f"Rank {world.rank} stopped because another rank failed.") from error
-        if not isinstance(error, InputError | RunError):
-            error.add_note(f"This happened on rank {world.rank}.")
+        orderly = True
+    except (InputError, KeyboardInterrupt):
+        orderly = not process.is_ours()  # the program may call us again
         raise
+    finally:
+        if orderly or seat.count == 1:  # after a failure it could wait for a rank that has gone
+            dist.destroy_process_group()
+
+
+def _world(seat: Seat) -> World:
+    world = World(seat.index, seat.count).with_new_channel()
+    if seat.local_count is not None:
+        return World(seat.index, seat.count, seat.local_index, seat.local_count, world.hosts)
+    here = [rank for rank, host in enumerate(world.gather(socket.gethostname())) if host == socket.gethostname()]
+    local_rank = seat.local_index if "LOCAL_RANK" in os.environ else here.index(seat.index)
+    return World(seat.index, seat.count, local_rank, len(here), world.hosts)
+
+
+@contextmanager
+def _recording_errors(reporter: RankReporter) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as raised:
+        error = explained(raised)
+        foreseen = isinstance(error, InputError | RunError | KeyboardInterrupt)
+        reporter.record(str(error) if foreseen else traceback.format_exc().rstrip())
+        if error is raised:
+            raise
+        raise error from None
+
+
+def _remove_old_logs(folder: RunFolder, seat: Seat) -> None:
+    for file in folder.logs.glob("rank-*.log"):
+        number = file.stem.removeprefix("rank-")
+        if number.isdecimal() and int(number) % seat.count == seat.index:
+            file.unlink(missing_ok=True)
+
+
+def _give_up(message: str, store: dist.Store | None, supervised: bool) -> None:
+    """Ends the process, because nothing can wake a thread that waits in a collective."""
+    tells = store is None
+    with suppress(dist.DistError):
+        tells = store is None or (Outcome("fault", message).post(another_connection(store)) and not supervised)
+    with suppress(OSError):
+        if tells:
+            print(f"Error: {message}", file=sys.stderr, flush=True)
+    os._exit(1)

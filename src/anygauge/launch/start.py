@@ -1,40 +1,42 @@
-"""Decides who trains: this process alone, this process as one rank of a launcher's, or ranks that it starts."""
+"""Decides who trains: this process alone, this process as one of torchrun's ranks, or ranks that it starts."""
 
-from contextlib import closing
+from contextlib import closing, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
+import torch.distributed as dist
+
 from anygauge.checkpoint.run_folder import RunFolder
-from anygauge.devices.device import local_ranks
+from anygauge.devices.device import choose_kind, local_ranks
+from anygauge.display.rank_log import console_ranks
 from anygauge.display.terminal import new_reporter
-from anygauge.job.errors import InputError
-from anygauge.launch import rank
+from anygauge.launch import joining, process, rank, supervisor
+from anygauge.launch.children import can_fork
+from anygauge.launch.launchers import Seat, check_first_host, rank_seat, starter_seat
 from anygauge.training import run
 from anygauge.training.preflight import Request, check, earlier_record
 
 
 def train(request: Request) -> run.Result:
     launch = request.job.launch
-    if rank.was_launched():
-        return rank.train(request)
-    if launch.nodes > 1:
-        raise InputError(
-            f"launch.nodes is {launch.nodes}, and this command starts ranks on one machine. Run it on each as\n"
-            f"  torchrun --nnodes {launch.nodes} --nproc-per-node gpu --rdzv-backend c10d --rdzv-endpoint HOST:PORT "
-            "-m anygauge train ..."
-        )
-    procs = local_ranks(launch)
+    if (seat := rank_seat()) or dist.is_initialized():
+        return joining.train(request, seat)
+    seat = starter_seat(launch.nodes)
+    check_first_host(seat)
+    if seat.restarted:
+        request = replace(request, overwrite=False)
+    procs = local_ranks(launch) if seat.count == 1 else None
+    if procs == 1 and not (seat.launcher and process.is_ours()):  # under a scheduler nobody is there to start it again
+        return rank.train(request, Seat(), dist.HashStore())
+    console_ranks()
+    folder = RunFolder(Path(request.output))
     with closing(new_reporter(request.quiet)) as reporter:
-        if procs == 1:
-            with rank.alone(request.job) as world:
-                return run.train(request, world, reporter)
-        # What is wrong with the job is said here, once. The ranks then find its data tokenized.
-        folder = RunFolder(Path(request.output))
-        with folder.claimed():
-            checked = check(request, folder, earlier_record(folder, request), procs, reporter)
-        if checked.finished:
-            run.report_finished(folder, checked, reporter)
-        else:
-            from anygauge.launch.elastic import run_ranks
-
-            run_ranks(request, procs)
-        return run.read_result(folder, checked)
+        if procs is not None and not can_fork(choose_kind(launch)):
+            # What is wrong with the job is said before the ranks' slow start. They then find its data tokenized.
+            with folder.claimed():
+                checked = check(request, folder, earlier_record(folder, request), procs, reporter)
+            if checked.finished:
+                run.report_finished(folder, checked, reporter)
+                return run.read_result(folder, checked)
+        with folder.tidied_afterwards() if seat.index == 0 else nullcontext():
+            return supervisor.supervise(request, seat, reporter)

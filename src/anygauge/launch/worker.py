@@ -1,50 +1,49 @@
-"""The program that `elastic.py` starts for each rank. It leaves its error in a file, for the parent to tell."""
+"""A rank that a supervisor has started. It posts how it ended in the store, for the supervisor to tell."""
 
-import json
 import os
-import re
+import pickle
+import signal
 import sys
-import time
-import traceback
 from contextlib import suppress
-from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
-from anygauge.job.documents import json_text
-from anygauge.job.errors import InputError, Interrupted, RunError, ToldElsewhere
-from anygauge.job.load import build_job
-from anygauge.job.places import write_atomically
-from anygauge.launch import elastic, rank
-from anygauge.training.preflight import Request
+from anygauge.launch import process
+
+if TYPE_CHECKING:
+    from anygauge.launch.launchers import Seat
+    from anygauge.launch.meeting import Address
+    from anygauge.training.preflight import Request
 
 
-def main(folder: Path) -> int:
-    def tell(kind: str, message: str, signal_number: int = 0) -> None:
-        with suppress(OSError):
-            outcome = {"kind": kind, "message": message, "signal": signal_number}
-            write_atomically(folder / elastic.OUTCOME, json_text(outcome))
+def work(request: "Request", seat: "Seat", address: "Address", supervisor: int) -> NoReturn:
+    import torch.distributed as dist
 
-    values = json.loads((folder / elastic.REQUEST).read_bytes())
-    try:
-        rank.train(Request(build_job(values.pop("job")), **values))
-        return 0
-    except Interrupted as stop:
-        if str(stop):
-            tell("Interrupted", str(stop), stop.signal_number)
-        return 0
-    except ToldElsewhere:
-        time.sleep(ToldElsewhere.SECONDS_FOR_THE_FIRST)
-    except (InputError, RunError, OSError) as error:
-        tell("InputError" if isinstance(error, InputError) else "RunError", str(error))
-    except Exception as error:
-        report = traceback.format_exc().rstrip()
-        lost_contact = re.search(r"(?i)connection (closed|reset)|broken pipe|remote process exited", str(error))
-        tell("lost contact" if lost_contact else "crash", f"A rank failed, and the others were stopped.\n{report}")
-    return 1
+    from anygauge.job.errors import Interrupted
+    from anygauge.launch import outcome, rank
+    from anygauge.launch.meeting import seconds_to_arrive
+
+    rank.stop_when_orphaned(supervisor)
+    store = address.connect(seconds_to_arrive(request.job.launch.timeout))
+    status = 1
+    with suppress(dist.DistError):  # the store has gone, with the supervisor that held it
+        try:
+            result = rank.train(request, seat, store, supervised=True)
+            if seat.index == 0:
+                outcome.of_result(result).post(store)
+        except (Exception, KeyboardInterrupt) as error:
+            if seat.index == 0 or not isinstance(error, Interrupted):  # rank 0 is the last to be done
+                outcome.of_error(error, store, seat).post(store)
+        status = 0
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)  # a normal exit could wait for collectives whose other ranks have gone
 
 
 if __name__ == "__main__":
-    try:
-        status = main(Path(sys.argv[1]))
-    except KeyboardInterrupt:
-        status = 1
-    os._exit(status)  # a normal exit could wait for collectives whose other ranks have gone
+    process.take_over()
+    on_ctrl_c = signal.getsignal(signal.SIGINT)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback from the middle of an import
+    with process.importing():
+        order = pickle.load(sys.stdin.buffer)  # a nameless file that the supervisor wrote
+    signal.signal(signal.SIGINT, on_ctrl_c)
+    work(*order)

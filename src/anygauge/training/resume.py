@@ -17,6 +17,7 @@ _NO_EFFECT_ON_WEIGHTS = (
     "checkpoint.",
     "parallel.",
     "launch.",
+    "submit.",
     "train.log_every",
     "train.eval_every",
     "train.profile_steps",

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+STOP_SIGNALS = tuple(getattr(signal, name) for name in _NAMES if hasattr(signal, name))
 
 
 @contextmanager
 def handling_stop_signals(receive: Callable[[int], None]) -> Iterator[None]:
     previous = {}
     if threading.current_thread() is threading.main_thread():  # no other may set handlers
-        for number in (getattr(signal, name) for name in _NAMES if hasattr(signal, name)):
+        for number in STOP_SIGNALS:
             if signal.getsignal(number) not in (signal.SIG_IGN, None):  # nohup has asked to ignore SIGHUP
                 previous[number] = signal.signal(number, lambda received, _: receive(received))
     try:

@@ -1,0 +1,53 @@
+"""All that differs between vendors, in one table. It needs no torch, so `submit` can read it on a login node."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Kind:
+    label: str
+    type: str  # torch.device's
+    package: str  # what to install for it
+    backend: str | None  # of its collectives; without one, a job has one rank
+    visibility: str | None = None  # the variable that picks devices
+    interface: str | None = None  # the variable that picks the back end's network
+    environment: dict[str, str] = field(default_factory=dict)  # defaults; the user's values win
+    triton: bool = False
+    flash: bool = False  # PyTorch's variable-length flash attention, where the device is recent enough
+    fused_adamw: bool = False  # with unscaling and skipping inside the kernel
+    streams: bool = True  # and pinned memory, so copies can overlap with work
+    fp64: bool = True
+    micro_batches: Literal["small", "large"] = "large"  # which are fastest
+    slurm_resource: str = "gpu"
+    kubernetes_resource: str | None = None
+
+
+_NCCL_ERRORS_END_THE_RANK = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+_ASCEND = {
+    "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",
+    "CUDA_DEVICE_MAX_CONNECTIONS": "1",
+    "CPU_AFFINITY_CONF": "1",
+    "TASK_QUEUE_ENABLE": "2",
+    "HCCL_CONNECT_TIMEOUT": "3600",
+    "STREAMS_PER_DEVICE": "32",
+    "MULTI_STREAM_MEMORY_RESERVE": "1",
+}
+
+# fmt: off
+KINDS = {
+    "cpu": Kind("CPU", "cpu", "torch", "gloo", fused_adamw=True, streams=False, micro_batches="small"),
+    "cuda": Kind("CUDA", "cuda", "a CUDA build of torch", "nccl", "CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME",
+                 _NCCL_ERRORS_END_THE_RANK, triton=True, flash=True, fused_adamw=True,
+                 kubernetes_resource="nvidia.com/gpu"),
+    "rocm": Kind("ROCm", "cuda", "a ROCm build of torch", "nccl", "HIP_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME",
+                 _NCCL_ERRORS_END_THE_RANK, triton=True, fused_adamw=True, kubernetes_resource="amd.com/gpu"),
+    "dcu": Kind("Hygon DCU", "cuda", "a DTK build of torch", "nccl", "HIP_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME",
+                _NCCL_ERRORS_END_THE_RANK, fused_adamw=True, slurm_resource="dcu", kubernetes_resource="hygon.com/dcu"),
+    "npu": Kind("Ascend NPU", "npu", "torch_npu", "hccl", "ASCEND_RT_VISIBLE_DEVICES", "HCCL_SOCKET_IFNAME", _ASCEND,
+                fp64=False, slurm_resource="npu", kubernetes_resource="huawei.com/Ascend910"),
+    "xpu": Kind("Intel XPU", "xpu", "an XPU build of torch", "xccl", "ZE_AFFINITY_MASK", "CCL_KVS_IFACE",
+                fp64=False, kubernetes_resource="gpu.intel.com/i915"),
+    "mps": Kind("Apple MPS", "mps", "torch on Apple silicon", None, streams=False, fp64=False, micro_batches="small"),
+}
+# fmt: on

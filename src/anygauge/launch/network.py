@@ -1,0 +1,56 @@
+"""Which network interface the ranks talk on."""
+
+import ipaddress
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch.distributed as dist
+
+from anygauge.devices.kinds import Kind
+from anygauge.job.errors import InputError
+from anygauge.launch import process
+from anygauge.launch.launchers import Seat
+
+LOOPBACK = "127.0.0.1"
+
+_GLOO = "GLOO_SOCKET_IFNAME"
+
+
+@contextmanager
+def on_interface(asked: str | None, kind: Kind, seat: Seat, store: dist.Store) -> Iterator[None]:
+    """Left alone, gloo takes the address of the host's name: a public one on a laptop, and loopback on Debian."""
+    variables = [_GLOO, *([kind.interface] if kind.interface else [])]
+    defaults, settings = {}, {}
+    if seat.on_one_machine:
+        defaults = dict.fromkeys(variables, _interface_of(LOOPBACK))
+    elif asked is not None:
+        if asked not in (known := psutil.net_if_addrs()):
+            raise InputError(f"launch.interface is {asked}, but {socket.gethostname()} has {', '.join(sorted(known))}.")
+        settings = dict.fromkeys(variables, asked)
+    elif seat.first_host:  # the vendors' libraries choose well by themselves
+        defaults = {_GLOO: _interface_of(_own_address(seat, store))}
+    with process.environment({name: value for name, value in defaults.items() if value}, settings):
+        yield
+
+
+def _own_address(seat: Seat, store: dist.Store) -> str:
+    address = _source_towards(str(seat.first_host))
+    if seat.index == seat.count - 1:
+        store.set("far address", address)
+    if ipaddress.ip_address(address).is_loopback:  # the first machine learns its way out from the last
+        return _source_towards(store.get("far address").decode())
+    return address
+
+
+def _source_towards(host: str) -> str:
+    family, _, _, _, address = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM), key=lambda each: each[0])
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)  # looks up the route, and sends nothing
+        return str(probe.getsockname()[0])
+
+
+def _interface_of(address: str) -> str:
+    owners = (name for name, own in psutil.net_if_addrs().items() if any(each.address == address for each in own))
+    return next(owners, "")

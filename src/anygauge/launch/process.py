@@ -1,0 +1,48 @@
+"""This process: whether it is ours to change for good, or a user's program that must be left as it was."""
+
+import atexit
+import gc
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+_ours = False
+
+
+def take_over() -> None:
+    """Called by a program that does nothing but run one of our commands."""
+    global _ours
+    _ours = True
+    atexit.register(gc.unfreeze)  # or extension modules report their frozen objects as leaks
+
+
+def is_ours() -> bool:
+    return _ours
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Modules stay for ever, so searching them for garbage only slows the start and every fork."""
+    if not _ours:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@contextmanager
+def environment(defaults: Mapping[str, str], settings: Mapping[str, str] | None = None) -> Iterator[None]:
+    """The user's variables win over `defaults`, and `settings` over both."""
+    changes = {name: value for name, value in defaults.items() if name not in os.environ} | dict(settings or {})
+    before = {name: os.environ[name] for name in changes if name in os.environ}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name in changes:
+            os.environ.pop(name, None)
+        os.environ.update(before)

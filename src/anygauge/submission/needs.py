@@ -1,0 +1,61 @@
+"""What a job asks of any scheduler: its command, and each machine's resources."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+
+from anygauge.devices.kinds import KINDS, Kind
+from anygauge.job.errors import InputError, RunError
+from anygauge.job.load import build_job
+from anygauge.job.schema import SECTIONS, Job
+
+_CPUS_PER_RANK = 4
+
+
+@dataclass(frozen=True)
+class Machine:
+    kind: Kind
+    accelerators: int
+    cpus: int
+
+
+def machine_for(job: Job) -> Machine:
+    device, procs = job.launch.device, job.launch.procs
+    if device == "mps":
+        raise InputError("launch.device is mps, which no scheduler hands out. Set it to the cluster's device.")
+    if procs == "auto" and device != "cpu":
+        raise InputError(
+            "The scheduler has to know how many accelerators each machine needs. Set launch.procs to that number, "
+            "or set launch.device=cpu."
+        )
+    ranks = 1 if procs == "auto" else procs
+    kind = KINDS["cuda" if device == "auto" else device]
+    return Machine(kind, 0 if device == "cpu" else ranks, job.submit.cpus or _CPUS_PER_RANK * ranks)
+
+
+def train_arguments(job: Job, accept_changes: bool) -> list[str]:
+    """They hold the whole job, so that editing its file can't change a run that is queued or restarted."""
+    settings = [f"output={job.output}"]
+    for name in SECTIONS:
+        section = getattr(job, name)
+        values = None if section is None else section.model_dump(mode="json", exclude_unset=True)
+        if name != "submit" and (values or (name == "lora" and section is not None)):
+            settings.append(f"{name}={json.dumps(values, ensure_ascii=False)}")
+    if build_job({}, settings).output != job.output:
+        raise InputError(f"output is {job.output!r}, which a command line can't carry. Choose a plainer name.")
+    return [*settings, *["--accept-changes"] * accept_changes]
+
+
+def hand_over(command: list[str], text: str) -> str:
+    """Pipes the text to the scheduler's own client, and returns its answer."""
+    try:
+        done = subprocess.run(
+            command, input=text, capture_output=True, text=True, errors="surrogateescape", check=False
+        )
+    except FileNotFoundError:
+        raise InputError(
+            f"There is no {command[0]} on this machine. --dry-run prints what it would be given."
+        ) from None
+    if done.returncode:
+        raise RunError(f"{command[0]} refused the job:\n{done.stderr.strip()}")
+    return done.stdout.strip()
