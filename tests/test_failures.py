@@ -1,0 +1,214 @@
+"""Ranks that die, hang, crash or run out of disk."""
+
+import errno
+import importlib.util
+import os
+import random
+import re
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import support
+import torch
+from launching import STEPS, TRAIN, listening, wait_for
+from launching import launch_fixture as launch_fixture
+from ranks import FORKS, on_processes
+
+import anygauge
+from anygauge import RunError
+from anygauge.checkpoint import shards
+from anygauge.devices import affinity, topology
+from anygauge.launch import meeting, process
+from anygauge.launch.heartbeat import heartbeat
+from anygauge.launch.launchers import Seat
+from anygauge.launch.outcome import explained
+from anygauge.training import loop
+
+
+def test_the_command_outlives_a_killed_and_a_stopped_rank_and_saves_on_ctrl_c(launch):
+    anygauge.train(launch.job("lora.rank=2", "train.steps=1"), quiet=True)  # for --overwrite to remove, once
+    launch.hold_after(5, 7, 9)
+    command = launch.start(*TRAIN, *launch.settings("launch.procs=2", "launch.timeout=5"), "--overwrite")
+    with launch.held(5) as first:
+        assert listening([*first, psutil.Process(command.pid)]) == {"127.0.0.1"}
+        if len([core for core in topology.read_cores() if affinity.allowed_cpus() & set(core.cpus)]) > 1:
+            assert not set(first[0].cpu_affinity()) & set(first[1].cpu_affinity())
+        first[1].kill()
+    with launch.held(7) as second:
+        second[0].suspend()
+    with launch.held(9):
+        command.send_signal(signal.SIGINT)
+        time.sleep(0.5)
+    said = launch.ended(command, 130)
+    assert re.search(r"Rank 1 was killed by SIGKILL.* Starting again \(1 of 3\)", said)
+    assert re.search(r"(Rank 0 has hung|in vain for rank 0).* Starting again \(2 of 3\)", said)
+    assert said.count("Resuming after step") == 2 and said.count("step 1/") == 1 and "Traceback" not in said
+    assert re.search(r"Stopped after step 1[01] of 12.*\n$", said) and not psutil.wait_procs(first + second, 0)[1]
+    assert (launch.output / "logs/rank-0.log").read_text().count("Rank 0 of") == 3
+    anygauge.train(launch.job(), quiet=True)
+    launch.assert_equals_one_process()
+
+
+def test_kills_at_random_moments_lose_nothing(launch):
+    spec = importlib.util.spec_from_file_location("kills", support.ROOT / "benchmarks/kills.py")
+    spec.loader.exec_module(kills := importlib.util.module_from_spec(spec))
+    settings = launch.settings("launch.procs=2", "checkpoint.every=1", "checkpoint.keep=1", "parallel.tensor=2")
+    said, landed = kills.train_and_kill(settings, launch.output, kills.MOMENTS[::-1], random.Random(), STEPS - 3, 0.5)
+    assert landed and "Starting again" in said
+    launch.assert_equals_one_process()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], capture_output=True).returncode:
+        pytest.skip("needs the right to mount a small file system")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_keeps_the_last_checkpoint_and_is_not_retried(launch, small_disk, monkeypatch, capfd):
+    """From Python, so the ranks are fresh processes, as they are on any accelerator."""
+    for name, value in launch.environment.items():
+        monkeypatch.setenv(name, value)
+    launch.output, before = small_disk / "run", (dict(os.environ), affinity.allowed_cpus())
+    launch.hold_after(3)
+    with ThreadPoolExecutor(1) as pool:
+        job = launch.job("launch.procs=2", "parallel.tensor=2", "checkpoint.keep=1")
+        training = pool.submit(anygauge.train, job)
+        with launch.held(3, alive=lambda: not training.done()):
+            while not (launch.output / "checkpoints/step-000002").exists():
+                time.sleep(0.02)
+            (small_disk / "other").write_bytes(bytes(psutil.disk_usage(small_disk).free - 40_000))
+        with pytest.raises(RunError, match=r"(?s)^Can't .*No space left.*earlier checkpoints are intact"):
+            training.result()
+    assert "Starting again" not in capfd.readouterr().out and (dict(os.environ), affinity.allowed_cpus()) == before
+    assert [path.name for path in (launch.output / "checkpoints").glob("step-*")] == ["step-000002"]
+    (small_disk / "other").unlink()
+    anygauge.train(launch.job(), quiet=True)
+    launch.assert_equals_one_process()
+
+
+def test_a_full_disk_is_explained_whichever_write_meets_it():
+    assert "No space left on device.\nThe earlier" in str(explained(OSError(errno.ENOSPC, "No space left on device")))
+
+
+def misbehave(how, step=3):
+    """On rank 1, in this process or in one that it forks."""
+    real, rate = shards.write_tensors, loop.learning_rate
+
+    def learning_rate(schedule, lr, number, steps):
+        if os.environ["RANK"] == "1" and number == step:
+            {
+                "crash": lambda: 1 / 0,
+                "die": lambda: os.kill(os.getpid(), signal.SIGKILL),
+                "terminate": lambda: os.kill(os.getpid(), signal.SIGTERM),
+                "sleep": lambda: time.sleep(60),
+                "lose the device": lambda: _raise(torch.AcceleratorError("uncorrectable ECC error")),
+            }.get(how, int)()
+        return 1e38 if how == "diverge" else rate(schedule, lr, number, steps)
+
+    def write_tensors(*given):
+        if os.environ["RANK"] == "1" and how == "stop in a save":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        real(*given)
+
+    loop.learning_rate, shards.write_tensors = learning_rate, write_tensors
+
+
+def _raise(error):
+    raise error
+
+
+def supervise(_, job, how):
+    process.take_over()
+    misbehave(how)
+    with pytest.raises(RunError) as raised:
+        anygauge.train(job, quiet=True)
+    assert not psutil.Process().children()
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("how", "settings", "attempts", "message"),
+    [
+        ("crash", [], 1, r"(?s)^Rank 1 failed.*ZeroDivisionError: division by zero$"),
+        ("diverge", [], 1, "Lower optimizer.lr"),
+        ("die", ["launch.restarts=2"], 3, r"^Rank 1 was killed by SIGKILL.*\n.*launch.restarts=2"),
+        ("lose the device", ["launch.restarts=1"], 2, r"(?s)^Rank 1 failed.*ECC.*launch.restarts=1"),
+        # The only save is the last, so rank 0 waits on the hosts' group, which has no time limit.
+        ("stop in a save", ["launch.restarts=0", "launch.timeout=3", "checkpoint.every=null"], 1, "^Rank 1 has hung"),
+        ("sleep", ["launch.restarts=0", "launch.timeout=3"], 1, "^Rank 0 waited in vain for rank 1"),
+    ],
+)
+def test_only_a_fault_is_retried_and_the_rank_is_named(launch, how, settings, attempts, message):
+    (said,) = on_processes(1, supervise, launch.job("launch.procs=2", "train.steps=4", *settings), how)
+    assert re.search(message, said), said
+    assert (launch.output / "logs/rank-1.log").read_text().count("Rank 1 of 2") == attempts
+
+
+def as_torchruns_rank(index, job, port, how, restarts):
+    place = {"RANK": index, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    place |= {"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RESTART_COUNT": restarts}
+    os.environ.update({name: str(value) for name, value in place.items()})
+    misbehave(how, step=5)
+    before = affinity.allowed_cpus(), torch.get_num_threads(), dict(os.environ)
+    try:
+        ending = anygauge.train(job, overwrite=True, quiet=True).steps
+    except (Exception, KeyboardInterrupt) as error:
+        ending = f"{type(error).__name__} {error} {getattr(error, '__notes__', '')}"
+        if not isinstance(error, KeyboardInterrupt):
+            torch.distributed.is_initialized() and torch.distributed.destroy_process_group()
+    assert (affinity.allowed_cpus(), torch.get_num_threads(), dict(os.environ)) == before
+    return ending
+
+
+def test_a_restart_by_torchrun_resumes_without_overwriting(launch):
+    agent, job = meeting.serve(0, True, 60), launch.job("parallel.tensor=2")
+    first = on_processes(2, as_torchruns_rank, job, agent.port, "lose the device", 0)
+    assert first[0].startswith("ToldElsewhere") and "ECC" in first[1]
+    assert on_processes(2, as_torchruns_rank, job, agent.port, None, 0) == [STEPS] * 2  # its count may lag
+    assert "Resuming after step" in (launch.output / "logs/rank-0.log").read_text()
+    launch.assert_equals_one_process()
+
+
+@pytest.mark.parametrize(
+    ("how", "endings"),
+    [
+        ("crash", ["ToldElsewhere", "ZeroDivisionError .*This happened on rank 1"]),
+        ("terminate", ["Interrupted Stopped after step 5 ", "Interrupted  $"]),
+    ],
+)
+def test_under_torchrun_an_end_is_told_once_and_a_restart_does_not_train(launch, how, endings):
+    agent, job = meeting.serve(0, True, 60), launch.job("parallel.tensor=2")
+    assert all(map(re.match, endings, on_processes(2, as_torchruns_rank, job, agent.port, how, 0)))
+    before = support.snapshot(launch.output)
+    assert all(
+        each.startswith("ToldElsewhere") for each in on_processes(2, as_torchruns_rank, job, agent.port, None, 1)
+    )
+    assert support.snapshot(launch.output) == before
+
+
+def serve_and_stop(folder):
+    store = meeting.serve(0, True, 60)
+    Path(folder, f"{os.getpid()}-{store.port}").touch()
+    time.sleep(60)
+
+
+def test_a_store_that_stops_answering_is_noticed(tmp_path):
+    server, silent = FORKS.Process(target=serve_and_stop, args=(tmp_path,)), []
+    server.start()
+    try:
+        port = int(wait_for(lambda: list(tmp_path.iterdir()))[0].name.split("-")[1])
+        with heartbeat(meeting.Address("127.0.0.1", port).connect(60), Seat(index=1, count=2), 0.6, silent.append):
+            os.kill(server.pid, signal.SIGSTOP)
+            wait_for(lambda: None in silent)
+            server.kill()
+    finally:
+        server.kill()
+    assert silent[-1] is None
