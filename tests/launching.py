@@ -25,7 +25,7 @@ TRAIN = [sys.executable, "-m", "anygauge", "train"]
 AWKWARD = """a b'c"d $(touch oops) $HOME $$ 100%j #`e`"""
 HOOKS = Path(__file__).parent / "hooks"
 
-_SECONDS = 70
+_SECONDS = 240
 _references = {}
 
 

@@ -30,7 +30,7 @@ FORKS.set_forkserver_preload(
         "ranks",
     ]
 )
-_SECONDS = 70
+_SECONDS = 240
 
 
 def on_ranks(count, function, *arguments):

@@ -171,7 +171,8 @@ def test_an_mpi_jobs_launcher_trains_on_its_two_workers(launch, tmp_path):
         launcher = launch.start(on[0], f"{program}.openmpi", *command, **variables)
         with launch.held(1) as ranks:
             assert listening(ranks[1:]) == {"10.77.0.2"} and ranks[1].environ()["NOTE"] == AWKWARD
-        assert launch.ended(launcher).count("Finished") == 1
+        said = launch.ended(launcher)
+    assert said.count("Finished") == 1 and "\x1b" not in said
     launch.assert_equals_one_process()
 
 

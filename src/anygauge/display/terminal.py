@@ -2,6 +2,7 @@
 
 import re
 import time
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,15 @@ def printable(text: str) -> str:
 
 def new_reporter(quiet: bool) -> Reporter:
     return Reporter() if quiet else TerminalReporter()
+
+
+def end_abandoned_bar() -> None:
+    """A process that was killed while it drew the bar leaves the cursor hidden, in the middle of a line."""
+    console = _Console()
+    if console.is_interactive:
+        with suppress(OSError):
+            console.show_cursor()
+            console.line()
 
 
 class TerminalReporter(Reporter):

@@ -62,7 +62,8 @@ def starter_seat(nodes: int, environment: Environment = os.environ) -> Seat:
         place = _place(environment, "PMI_RANK", "PMI_SIZE")
         local = _place(environment, "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
         return Seat("MPICH", *place, *local, host, _hydra_proxy() if place[1] == local[1] else "", restarted)
-    if "SLURM_STEP_NUM_TASKS" in environment:  # a batch script has SLURM_PROCID too, but is no task of a step
+    # A batch script has SLURM_PROCID too, and the shell of `srun --pty` has everything, but neither has peers.
+    if "SLURM_STEP_NUM_TASKS" in environment and not ("SLURM_PTY_PORT" in environment and os.isatty(0)):
         place = _place(environment, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
         runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", get("SLURM_STEP_TASKS_PER_NODE", ""))  # 8(x3),4
         tasks = [int(count) for count, times in runs for _ in range(int(times or 1))] or [1]

@@ -94,7 +94,8 @@ def of_error(error: BaseException, store: dist.Store, seat: Seat) -> Outcome:
         return Outcome("fault", f"Rank {seat.index} waited in vain for {who}. The limit is launch.timeout.")
     if any(isinstance(each, dist.DistError) or _LOST_CONTACT.search(str(each)) for each in library):
         wait_until(lambda: store.check([_KEY]), _SECONDS_FOR_THE_CAUSE)
-        return Outcome("fault", f"Rank {seat.index} lost contact with another: {first_line(error)}.")
+        detail = re.sub(r"^\[\S+\] |\. This is typically.*", "", first_line(error))  # less gloo's file and advice
+        return Outcome("fault", f"Rank {seat.index} lost contact with another: {detail}.")
     report = "".join(traceback.format_exception(error)).rstrip()
     kind: Literal["fault", "failed"] = "fault" if isinstance(error, torch.AcceleratorError) else "failed"
     return Outcome(kind, f"Rank {seat.index} failed, and the others were stopped.\n{report}")

@@ -28,9 +28,11 @@ def train(request: Request) -> run.Result:
     procs = local_ranks(launch) if seat.count == 1 else None
     if procs == 1 and not (seat.launcher and process.is_ours()):  # under a scheduler nobody is there to start it again
         return rank.train(request, Seat(), dist.HashStore())
-    console_ranks()
+    console_ranks()  # a wrong LOG_RANK is refused before any rank starts
+    # Open MPI gives its processes a terminal even when its own output goes to a file.
+    plain = {"TTY_COMPATIBLE": "0"} if seat.launcher == "Open MPI" else {}
     folder = RunFolder(Path(request.output))
-    with closing(new_reporter(request.quiet)) as reporter:
+    with process.environment(plain), closing(new_reporter(request.quiet)) as reporter:
         if procs is not None and not can_fork(choose_kind(launch)):
             # What is wrong with the job is said before the ranks' slow start. They then find its data tokenized.
             with folder.claimed():

@@ -6,15 +6,18 @@ seconds to save. So the supervisors use only its store: they all read one outcom
 
 import itertools
 import json
+import math
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import torch.distributed as dist
 
 from anygauge.devices.device import choose_kind, local_ranks
+from anygauge.display.terminal import end_abandoned_bar
 from anygauge.job.errors import InputError, Interrupted, ToldElsewhere
 from anygauge.launch.children import Child
 from anygauge.launch.heartbeat import heartbeat
@@ -27,6 +30,7 @@ from anygauge.training.run import Result
 from anygauge.training.signals import handling_stop_signals
 
 _CUT_OFF = "Lost contact with the first machine."
+_SECONDS_BEFORE_A_NOTICE = 30
 _SECONDS_TO_TIDY_UP = 10
 _SECONDS_TO_DIE = 60  # a process in a driver's call outlives SIGKILL for a while
 
@@ -61,6 +65,8 @@ class _Supervisor:
 
     def pass_on(self, number: int) -> None:
         self.signal_number = number
+        if number == signal.SIGINT and self.seat.launcher == "srun":
+            number = signal.SIGTERM  # Slurm signals the ranks too, and a second Ctrl-C would skip the save
         for child in self.children:
             child.send(number)
 
@@ -78,6 +84,8 @@ class _Supervisor:
         for attempt in itertools.count():
             store = dist.PrefixStore(str(attempt), whole)
             outcome = self._attempt(store, replace(address, prefix=f"{address.prefix}/{attempt}"))
+            if outcome.kind == "fault" and not self.request.quiet:
+                end_abandoned_bar()
             if outcome.kind != "fault" or attempt == limit:
                 break
             if store.check([BEGUN]):
@@ -120,7 +128,13 @@ class _Supervisor:
         offer = local_ranks(launch) if seat.local_count == 1 else 0
         store.set(f"offer/{seat.index}", json.dumps(offer))
 
+        notice = time.monotonic() + _SECONDS_BEFORE_A_NOTICE
+
         def called_off() -> bool:
+            nonlocal notice
+            if time.monotonic() > notice:
+                self.reporter.note(f"Waiting for the rest of the {seat.count} processes under {seat.launcher}.")
+                notice = math.inf
             if self.signal_number:
                 of_signal(self.signal_number).post(store)
             return Outcome.read(store) is not None
