@@ -8,6 +8,7 @@ The moments take turns: during a save, during a step, and anywhere from the rank
 import argparse
 import json
 import random
+import subprocess
 import sys
 import tempfile
 import time
@@ -25,35 +26,41 @@ _JOB += [f"train.steps={_STEPS}", "train.batch_size=4", "train.eval_every=8", f"
 _JOB += ["checkpoint.keep=1", "launch.device=cpu", "launch.procs=2"]
 
 
-def train_and_kill(settings, output, moments, rng, steps, seconds=0.0):
-    """One command, whose supervisor must mend every kill. Returns its output and the kills that landed."""
-    command = [sys.executable, "-m", "anygauge", "train", *settings, f"output={output}"]
+def kill_ranks(pid, running, output, moments, rng, steps, seconds):
+    """Kills one of a supervisor's two ranks at each moment, and returns where the kills landed."""
     kills, dead = [], set()
+
+    def wait_for(condition, pause=0.005):
+        while running() and not condition():
+            time.sleep(pause)
+
+    def ranks():
+        with suppress(psutil.Error):
+            return [each for each in psutil.Process(pid).children() if each.pid not in dead]
+        return []
+
+    for moment, step in zip(moments, sorted(rng.sample(range(1, steps - 2), len(moments))), strict=True):
+        wait_for(lambda: len(ranks()) == 2, pause=0.05)
+        if moment == "any time":
+            time.sleep(rng.uniform(0, seconds))
+        else:
+            wait_for(lambda step=step: _last_step(output) >= step)
+            wait_for(lambda moment=moment: moment == "step" or _is_saving(output))
+            time.sleep(rng.uniform(0, 0.03 if moment == "step" else 0.005))
+        living, where = ranks(), f"after step {_last_step(output)}{', in a save' * _is_saving(output)}"
+        with suppress(psutil.Error, IndexError):  # the run may have just finished
+            rng.choice(living).kill()
+            kills.append(where)
+        dead |= {each.pid for each in living}
+    return kills
+
+
+def _train(output, moments, rng, seconds=0.0):
+    """One command, which must mend its kill by itself."""
     with tempfile.TemporaryFile("w+") as log:
-        supervisor = psutil.Popen([*command, f"launch.restarts={len(moments)}"], stdout=log, stderr=log)
-
-        def wait_for(condition):
-            while supervisor.poll() is None and not condition():
-                time.sleep(0.005)
-
-        def ranks():
-            with suppress(psutil.Error):
-                return [each for each in supervisor.children() if each.pid not in dead]
-            return []
-
-        for moment, step in zip(moments, sorted(rng.sample(range(1, steps - 2), len(moments))), strict=True):
-            wait_for(lambda: time.sleep(0.05) or len(ranks()) == 2)  # listing processes is slow
-            if moment == "any time":
-                time.sleep(rng.uniform(0, seconds))
-            else:
-                wait_for(lambda step=step: _last_step(output) >= step)
-                wait_for(lambda moment=moment: moment == "step" or _is_saving(output))
-                time.sleep(rng.uniform(0, 0.03 if moment == "step" else 0.005))
-            living, where = ranks(), f"after step {_last_step(output)}{', in a save' * _is_saving(output)}"
-            with suppress(psutil.Error, IndexError):  # the run may have just finished
-                rng.choice(living).kill()
-                kills.append(where)
-            dead |= {each.pid for each in living}
+        command = [sys.executable, "-m", "anygauge", "train", *_JOB, f"output={output}", "launch.restarts=1"]
+        supervisor = subprocess.Popen(command, stdout=log, stderr=log)
+        kills = kill_ranks(supervisor.pid, lambda: supervisor.poll() is None, output, moments, rng, _STEPS, seconds)
         status = supervisor.wait()
         log.seek(0)
         text = log.read()
@@ -89,14 +96,14 @@ def main():
     rng, killed, lost, in_saves = random.Random(options.seed), 0, 0, 0
     with tempfile.TemporaryDirectory() as scratch:
         whole = Path(scratch, "whole")
-        train_and_kill(_JOB, whole, [], rng, _STEPS)
+        _train(whole, [], rng)
         expected, seconds = _learned(whole), _lines(whole)[-1]["time"] - _lines(whole)[0]["time"] + 1
         assert len(expected[0]) > _STEPS and expected[1]
         while killed < options.count:
             with tempfile.TemporaryDirectory(dir=scratch) as folder:
                 output = Path(folder, "run")
                 try:
-                    text, kills = train_and_kill(_JOB, output, [MOMENTS[killed % 3]], rng, _STEPS, seconds)
+                    text, kills = _train(output, [MOMENTS[killed % 3]], rng, seconds)
                     problem = None if _learned(output) == expected else "DIFFERS"
                 except RuntimeError as error:
                     text, kills, problem = "", ["somewhere"], f"LOST. {error}"

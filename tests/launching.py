@@ -20,7 +20,7 @@ from support import assert_near, series
 import anygauge
 
 STEADY = ["optimizer.eps=1e-3", "optimizer.lr=1e-2", "parallel.micro_batch_tokens=60"]
-STEPS = 12
+STEPS = 8
 TRAIN = [sys.executable, "-m", "anygauge", "train"]
 AWKWARD = """a b'c"d $(touch oops) $HOME $$ 100%j #`e`"""
 HOOKS = Path(__file__).parent / "hooks"
@@ -76,6 +76,7 @@ class Launch:
         rows = support.write_rows(folder / "rows.jsonl", support.chat_rows(10))
         self._job = [f"model.source={model}", f"data.train={rows}", *STEADY, f"train.steps={STEPS}"]
         self._job += ["train.batch_size=4", "train.precision=fp32", "checkpoint.every=2", "launch.device=cpu"]
+        self._job += ["parallel.micro_batch_tokens=200"]
         self.environment = {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "PYTHONPATH": os.pathsep.join(filter(None, [str(HOOKS), os.environ.get("PYTHONPATH")])),

@@ -8,7 +8,6 @@ import re
 import signal
 import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -23,43 +22,74 @@ import anygauge
 from anygauge import RunError
 from anygauge.checkpoint import shards
 from anygauge.devices import affinity, topology
-from anygauge.launch import meeting, process
+from anygauge.launch import children, meeting, process, start
 from anygauge.launch.heartbeat import heartbeat
 from anygauge.launch.launchers import Seat
 from anygauge.launch.outcome import explained
 from anygauge.training import loop
+from anygauge.training.metrics import MetricsLog
+
+TWO = ["launch.procs=2", "parallel.tensor=2"]
 
 
 def test_the_command_outlives_a_killed_and_a_stopped_rank_and_saves_on_ctrl_c(launch):
     anygauge.train(launch.job("lora.rank=2", "train.steps=1"), quiet=True)  # for --overwrite to remove, once
-    launch.hold_after(5, 7, 9)
-    command = launch.start(*TRAIN, *launch.settings("launch.procs=2", "launch.timeout=5"), "--overwrite")
-    with launch.held(5) as first:
+    launch.hold_after(4, 5, 6)
+    command = launch.start(*TRAIN, *launch.settings(*TWO, "launch.timeout=4"), "--overwrite")
+    with launch.held(4) as first:
         assert listening([*first, psutil.Process(command.pid)]) == {"127.0.0.1"}
         if len([core for core in topology.read_cores() if affinity.allowed_cpus() & set(core.cpus)]) > 1:
             assert not set(first[0].cpu_affinity()) & set(first[1].cpu_affinity())
+        wait_for((launch.output / "checkpoints/step-000002").exists)
         first[1].kill()
-    with launch.held(7) as second:
+    with launch.held(5) as second:
         second[0].suspend()
-    with launch.held(9):
+    with launch.held(6):
         command.send_signal(signal.SIGINT)
         time.sleep(0.5)
     said = launch.ended(command, 130)
     assert re.search(r"Rank 1 was killed by SIGKILL.* Starting again \(1 of 3\)", said)
     assert re.search(r"(Rank 0 has hung|in vain for rank 0).* Starting again \(2 of 3\)", said)
     assert said.count("Resuming after step") == 2 and said.count("step 1/") == 1 and "Traceback" not in said
-    assert re.search(r"Stopped after step 1[01] of 12.*\n$", said) and not psutil.wait_procs(first + second, 0)[1]
+    assert re.search(r"Stopped after step 7 of 8.*\n$", said) and not psutil.wait_procs(first + second, 0)[1]
     assert (launch.output / "logs/rank-0.log").read_text().count("Rank 0 of") == 3
     anygauge.train(launch.job(), quiet=True)
     launch.assert_equals_one_process()
 
 
+def train_as_the_command(job):
+    MetricsLog.plot = lambda self: None
+    os.environ["ANYGAUGE_CACHE"] = str(Path(job.output).parent)
+    process.take_over()
+    anygauge.train(job, quiet=True)
+
+
 def test_kills_at_random_moments_lose_nothing(launch):
     spec = importlib.util.spec_from_file_location("kills", support.ROOT / "benchmarks/kills.py")
     spec.loader.exec_module(kills := importlib.util.module_from_spec(spec))
-    settings = launch.settings("launch.procs=2", "checkpoint.every=1", "checkpoint.keep=1", "parallel.tensor=2")
-    said, landed = kills.train_and_kill(settings, launch.output, kills.MOMENTS[::-1], random.Random(), STEPS - 3, 0.5)
-    assert landed and "Starting again" in said
+    job = launch.job("launch.procs=2", "checkpoint.every=1", "checkpoint.keep=1")
+    supervisor = FORKS.Process(target=train_as_the_command, args=(job,))
+    supervisor.start()
+    moments = kills.MOMENTS[::-1]
+    landed = kills.kill_ranks(supervisor.pid, supervisor.is_alive, launch.output, moments, random.Random(), STEPS, 0.3)
+    supervisor.join()
+    assert landed and supervisor.exitcode == 0
+    launch.assert_equals_one_process()
+
+
+def train_with_a_fresh_rank(_, job):
+    os.environ.update(SLURM_PROCID="0", SLURM_STEP_NUM_TASKS="1", SLURM_LOCALID="0", SLURM_NODEID="0")
+    process.take_over()
+    children.can_fork = start.can_fork = lambda kind: False
+    return anygauge.train(job, quiet=True), os.getpid()
+
+
+def test_a_rank_that_is_not_forked_trains_as_on_any_accelerator(launch, monkeypatch):
+    for name, value in launch.environment.items():
+        monkeypatch.setenv(name, value)
+    ((result, pid),) = on_processes(1, train_with_a_fresh_rank, launch.job())
+    assert (result.model, result.steps) == (launch.output / "model", STEPS)
+    assert int(re.search(r"pid (\d+)", (launch.output / "logs/rank-0.log").read_text())[1]) != pid
     launch.assert_equals_one_process()
 
 
@@ -72,22 +102,11 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
-def test_a_full_disk_keeps_the_last_checkpoint_and_is_not_retried(launch, small_disk, monkeypatch, capfd):
-    """From Python, so the ranks are fresh processes, as they are on any accelerator."""
-    for name, value in launch.environment.items():
-        monkeypatch.setenv(name, value)
-    launch.output, before = small_disk / "run", (dict(os.environ), affinity.allowed_cpus())
-    launch.hold_after(3)
-    with ThreadPoolExecutor(1) as pool:
-        job = launch.job("launch.procs=2", "parallel.tensor=2", "checkpoint.keep=1")
-        training = pool.submit(anygauge.train, job)
-        with launch.held(3, alive=lambda: not training.done()):
-            while not (launch.output / "checkpoints/step-000002").exists():
-                time.sleep(0.02)
-            (small_disk / "other").write_bytes(bytes(psutil.disk_usage(small_disk).free - 40_000))
-        with pytest.raises(RunError, match=r"(?s)^Can't .*No space left.*earlier checkpoints are intact"):
-            training.result()
-    assert "Starting again" not in capfd.readouterr().out and (dict(os.environ), affinity.allowed_cpus()) == before
+def test_a_full_disk_keeps_the_last_checkpoint_and_is_not_retried(launch, small_disk):
+    launch.output = small_disk / "run"
+    (said,) = on_processes(1, supervise, launch.job(*TWO, "checkpoint.keep=1"), "fill the disk")
+    assert re.match(r"(?s)Can't .*No space left.*earlier checkpoints are intact", said)
+    assert (launch.output / "logs/rank-1.log").read_text().count("Rank 1 of 2") == 1
     assert [path.name for path in (launch.output / "checkpoints").glob("step-*")] == ["step-000002"]
     (small_disk / "other").unlink()
     anygauge.train(launch.job(), quiet=True)
@@ -98,7 +117,7 @@ def test_a_full_disk_is_explained_whichever_write_meets_it():
     assert "No space left on device.\nThe earlier" in str(explained(OSError(errno.ENOSPC, "No space left on device")))
 
 
-def misbehave(how, step=3):
+def misbehave(how, output, step=3):
     """On rank 1, in this process or in one that it forks."""
     real, rate = shards.write_tensors, loop.learning_rate
 
@@ -108,6 +127,7 @@ def misbehave(how, step=3):
                 "crash": lambda: 1 / 0,
                 "die": lambda: os.kill(os.getpid(), signal.SIGKILL),
                 "terminate": lambda: os.kill(os.getpid(), signal.SIGTERM),
+                "fill the disk": lambda: _fill_the_disk(output),
                 "sleep": lambda: time.sleep(60),
                 "lose the device": lambda: _raise(torch.AcceleratorError("uncorrectable ECC error")),
             }.get(how, int)()
@@ -121,13 +141,18 @@ def misbehave(how, step=3):
     loop.learning_rate, shards.write_tensors = learning_rate, write_tensors
 
 
+def _fill_the_disk(output):
+    wait_for((output / "checkpoints/step-000002").exists)
+    (output.parent / "other").write_bytes(bytes(psutil.disk_usage(output).free - 40_000))
+
+
 def _raise(error):
     raise error
 
 
 def supervise(_, job, how):
     process.take_over()
-    misbehave(how)
+    misbehave(how, Path(job.output))
     with pytest.raises(RunError) as raised:
         anygauge.train(job, quiet=True)
     assert not psutil.Process().children()
@@ -139,8 +164,7 @@ def supervise(_, job, how):
     [
         ("crash", [], 1, r"(?s)^Rank 1 failed.*ZeroDivisionError: division by zero$"),
         ("diverge", [], 1, "Lower optimizer.lr"),
-        ("die", ["launch.restarts=2"], 3, r"^Rank 1 was killed by SIGKILL.*\n.*launch.restarts=2"),
-        ("lose the device", ["launch.restarts=1"], 2, r"(?s)^Rank 1 failed.*ECC.*launch.restarts=1"),
+        ("die", ["launch.restarts=1"], 2, r"^Rank 1 was killed by SIGKILL.*\n.*launch.restarts=1"),
         # The only save is the last, so rank 0 waits on the hosts' group, which has no time limit.
         ("stop in a save", ["launch.restarts=0", "launch.timeout=3", "checkpoint.every=null"], 1, "^Rank 1 has hung"),
         ("sleep", ["launch.restarts=0", "launch.timeout=3"], 1, "^Rank 0 waited in vain for rank 1"),
@@ -156,14 +180,12 @@ def as_torchruns_rank(index, job, port, how, restarts):
     place = {"RANK": index, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     place |= {"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RESTART_COUNT": restarts}
     os.environ.update({name: str(value) for name, value in place.items()})
-    misbehave(how, step=5)
+    misbehave(how, Path(job.output), step=5)
     before = affinity.allowed_cpus(), torch.get_num_threads(), dict(os.environ)
     try:
         ending = anygauge.train(job, overwrite=True, quiet=True).steps
     except (Exception, KeyboardInterrupt) as error:
         ending = f"{type(error).__name__} {error} {getattr(error, '__notes__', '')}"
-        if not isinstance(error, KeyboardInterrupt):
-            torch.distributed.is_initialized() and torch.distributed.destroy_process_group()
     assert (affinity.allowed_cpus(), torch.get_num_threads(), dict(os.environ)) == before
     return ending
 

@@ -193,7 +193,7 @@ def slurm(launch, tmp_path):
         "MailProg": "/bin/true",
         "SelectType": "select/cons_tres",
         "SelectTypeParameters": "CR_CPU",
-        "SchedulerParameters": "sched_interval=1,batch_sched_delay=0",
+        "SchedulerParameters": "sched_interval=1,batch_sched_delay=0,sched_min_interval=0",
         "SlurmdParameters": "config_overrides",
         "NodeName": "machine0 NodeAddr=127.0.0.1 CPUs=8",
         "PartitionName": "all Nodes=machine0 Default=YES",
@@ -237,7 +237,7 @@ def test_slurm_saves_on_the_time_limit_signal_requeues_and_resumes(launch, slurm
         slurm("scancel", "--batch", f"--signal={signal.SIGUSR1.value}", "1")  # what --signal=B:USR1 has Slurm send
         time.sleep(1)  # for it to pass through the script, srun and the supervisor
     wait_for(lambda: "Finished" in log.read_text(), log.read_text)
-    wait_for(lambda: "JobState=COMPLETED" in slurm("scontrol", "show", "job", "1"), log.read_text)
+    wait_for(lambda: time.sleep(0.2) or "JobState=COMPLETED" in slurm("scontrol", "show", "job", "1"), log.read_text)
     assert re.search(r"(?s)Stopped after step (\d+) .*Resuming after step \1 ", log.read_text())
     assert "Restarts=1" in slurm("scontrol", "show", "job", "1") and not (tmp_path / "oops").exists()
     launch.assert_equals_one_process()

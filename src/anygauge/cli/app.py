@@ -154,7 +154,11 @@ def main() -> None:
     process.take_over()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an example may hold characters that the terminal lacks
-    app(prog_name="anygauge")
+    try:
+        app(prog_name="anygauge")
+    except SystemExit as end:
+        process.exit_if_only_supervised(int(end.code or 0))
+        raise
 
 
 def _job(arguments: list[str] | None) -> "Job":

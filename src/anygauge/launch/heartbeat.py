@@ -13,6 +13,7 @@ from anygauge.launch.launchers import Seat
 from anygauge.launch.meeting import another_connection
 
 _MOST_SECONDS_BETWEEN_BEATS = 5
+_SECONDS_TO_EXPLAIN = 10  # for a rank that has signed off, and may be about to post its error
 
 
 @contextmanager
@@ -41,7 +42,8 @@ def heartbeat(
                 own.add(f"beats/{seat.index}", 1)
                 beats, since_answer = own.add(f"beats/{neighbour}", 0), 0
                 if beats != heard:
-                    heard, since_beat = beats, 0
+                    heard, since_beat = beats, 0 if beats >= 0 else -int(_SECONDS_TO_EXPLAIN / pause)
+            own.set(f"beats/{seat.index}", "-1")
 
     def judge() -> None:  # apart, since a call to a stopped store never returns
         nonlocal since_beat, since_answer

@@ -3,10 +3,11 @@
 import atexit
 import gc
 import os
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-_ours = False
+_ours = _only_supervised = False
 
 
 def take_over() -> None:
@@ -18,6 +19,20 @@ def take_over() -> None:
 
 def is_ours() -> bool:
     return _ours
+
+
+def note_supervising() -> None:
+    global _only_supervised
+    _only_supervised = True
+
+
+def exit_if_only_supervised(status: int) -> None:
+    """Unloading torch takes a second, and a process that has not trained has nothing for it to write out."""
+    if _only_supervised:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError):
+                stream.flush()
+        os._exit(status)
 
 
 @contextmanager

@@ -40,5 +40,6 @@ def train(request: Request) -> run.Result:
             if checked.finished:
                 run.report_finished(folder, checked, reporter)
                 return run.read_result(folder, checked)
+        process.note_supervising()
         with folder.tidied_afterwards() if seat.index == 0 else nullcontext():
             return supervisor.supervise(request, seat, reporter)
