@@ -2,6 +2,7 @@
 
 import re
 import time
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -27,10 +28,19 @@ def new_reporter(quiet: bool) -> Reporter:
     return Reporter() if quiet else TerminalReporter()
 
 
+def end_abandoned_bar() -> None:
+    """A process that was killed while it drew the bar leaves the cursor hidden, in the middle of a line."""
+    console = _Console()
+    if console.is_interactive:
+        with suppress(OSError):
+            console.show_cursor()
+            console.line()
+
+
 class TerminalReporter(Reporter):
-    def __init__(self) -> None:
-        self._console = _Console(highlight=False, soft_wrap=True)
-        self._live = self._console.is_interactive or self._console.is_jupyter
+    def __init__(self, prefix: str = "") -> None:
+        self._console, self._prefix = _Console(highlight=False, soft_wrap=True), prefix
+        self._live = not prefix and (self._console.is_interactive or self._console.is_jupyter)
         self._bar: Progress | None = None
         self._steps = 0
         self._seconds_per_step = 0.0
@@ -102,7 +112,7 @@ class TerminalReporter(Reporter):
 
     def _print(self, text: Text) -> None:
         try:
-            self._console.print(text)
+            self._console.print(Text.assemble(self._prefix, text))
         except OSError:
             self._console.on_broken_pipe()
 
