@@ -19,11 +19,13 @@ RUN mkdir -p /run/sshd \
     && printf '%s\n' 'StrictHostKeyChecking no' 'UserKnownHostsFile /dev/null' 'LogLevel ERROR' \
         > /etc/ssh/ssh_config.d/anygauge.conf
 
+# Such as --build-arg EXTRAS=[transformers,torchft]
+ARG EXTRAS=
 COPY . /opt/anygauge
 # A base image's own torch stays.
 RUN grep --invert-match '^torch==' /opt/anygauge/constraints.txt > /tmp/constraints.txt \
     && { python -m pip show --quiet torch || cp /opt/anygauge/constraints.txt /tmp/constraints.txt; } \
-    && python -m pip install --no-cache-dir --constraint /tmp/constraints.txt /opt/anygauge \
+    && python -m pip install --no-cache-dir --constraint /tmp/constraints.txt "/opt/anygauge${EXTRAS}" \
     && rm /tmp/constraints.txt
 
 CMD ["anygauge", "--help"]

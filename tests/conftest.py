@@ -7,22 +7,18 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
 torch.set_num_threads(1)
-if hasattr(os, "SCHED_BATCH"):
-    # With more ranks than cores, a woken gloo thread spins on a lock that the thread it displaced still holds.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import support
 
 import anygauge
+from anygauge.devices.affinity import wait_for_turns
 from anygauge.training.metrics import MetricsLog
+
+wait_for_turns()  # every rank that a test starts inherits it
 
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run every combination of layouts and models")
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "thorough: too slow for every run; needs --thorough")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -2,11 +2,13 @@
 
 import os
 import threading
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from launching import STEADY, assert_equal_runs
 
 import anygauge
 from anygauge import InputError
@@ -184,3 +186,13 @@ def test_a_vendors_defaults_never_override_the_users(monkeypatch):
     with process.environment(KINDS["npu"].environment):
         assert (os.environ["TASK_QUEUE_ENABLE"], os.environ["HCCL_CONNECT_TIMEOUT"]) == ("0", "3600")
     assert dict(os.environ) == before
+
+
+@pytest.mark.parametrize("family", ["deepseek-v32", "qwen3-moe"])
+def test_a_device_with_no_fast_kernel_and_no_fp64_gives_the_same_run(make_job, monkeypatch, family):
+    settings = [*STEADY, "optimizer.weight_decay=0.1", "optimizer.clip_norm=0.1", "data.val_size=1"]
+    usual = anygauge.train(make_job(*settings, family=family, output="usual")).output
+    monkeypatch.setitem(KINDS, "cpu", replace(KINDS["cpu"], fused_adamw=False, grouped_products=False, fp64=False))
+    for fast in ("torch._fused_adamw_", "anygauge.kernels.grouped_linear.grouped_mm"):
+        monkeypatch.setattr(fast, None)
+    assert_equal_runs(anygauge.train(make_job(*settings, family=family)).output, usual)

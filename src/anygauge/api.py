@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from anygauge.data.sources import as_list, find_sources, is_local
 from anygauge.job.errors import InputError
-from anygauge.job.load import Overrides, build_job
+from anygauge.job.load import Overrides, build_job, run_folder
 from anygauge.job.places import user_path
 from anygauge.job.schema import Job
 from anygauge.launch import process
@@ -42,7 +42,7 @@ def train(
     A different job's run in that folder is refused, unless `overwrite` replaces it or `accept_changes` resumes it.
     """
     job = checked_job(job)
-    output = _output(job)
+    output = str(run_folder(job))
     if overwrite and accept_changes:
         raise InputError("--overwrite starts again and --accept-changes goes on. Give only one.")
     with process.importing():
@@ -62,7 +62,7 @@ def submit(job: Job | PathLike, *, to: str, dry_run: bool = False, accept_change
     if to not in ("slurm", "kubernetes"):
         raise InputError(f"Can't submit to {to!r}. Give --to slurm or --to kubernetes.")
     job = checked_job(job, finds_files=to == "slurm" and not dry_run)  # a pod's files are not on this machine
-    _output(job)
+    run_folder(job)
     if to == "slurm":
         return (slurm.script if dry_run else slurm.submit)(job, accept_changes)
     return (kubernetes.manifests if dry_run else kubernetes.submit)(job, accept_changes)
@@ -134,12 +134,6 @@ def checked_job(job: Job | PathLike, finds_files: bool = True) -> Job:
     for key in ("train", "val", "test") if finds_files else ():
         find_sources(list(filter(is_local, as_list(getattr(job.data, key)))), f"data.{key}")
     return job
-
-
-def _output(job: Job) -> str:
-    if job.output is None:
-        raise InputError("output is missing. Name the run's folder, for example output=runs/mine.")
-    return str(user_path(job.output))
 
 
 def _reporter(quiet: bool) -> Reporter:

@@ -9,7 +9,7 @@ import numpy as np
 from anygauge.data.examples import Examples, Segment
 from anygauge.data.order import Indices
 from anygauge.models.pack import UNTRAINED, Pack, WholePack
-from anygauge.parallel.mesh import ALONE, Mesh
+from anygauge.parallel.mesh import ALONE, Group, Mesh
 
 _BUCKET_TOKENS = 64  # a pipeline is set up again whenever its size changes, so sizes are rounded up to this
 
@@ -20,7 +20,7 @@ def deal(lengths: Sequence[int], budget: int, multiple: int = 1) -> list[list[in
     Their number is a multiple of `multiple`, so some may be empty.
     """
     longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    count = math.ceil(sum(min(length, budget) for length in lengths) / budget)
+    count = max(1, math.ceil(sum(min(length, budget) for length in lengths) / budget))
     while True:
         groups: list[list[int]] = [[] for _ in range(_round_up(count, multiple))]
         emptiest = [(0, group) for group in range(len(groups))]
@@ -43,7 +43,15 @@ def deal_rows(lengths: Sequence[int], budget: int, multiple: int = 1) -> list[li
         if not groups or len(groups[-1]) >= min(most, budget // lengths[groups[-1][0]]):
             groups.append([])
         groups[-1].append(index)
-    return groups + [[] for _ in range(-len(groups) % multiple)]
+    return groups + [[] for _ in range(_round_up(max(1, len(groups)), multiple) - len(groups))]
+
+
+def share_of(dataset: Examples, indices: Indices, among: Group) -> Indices:
+    """One fault-tolerant group's examples."""
+    if among.size == 1:
+        return indices
+    lengths = dataset.lengths(indices).tolist()
+    return indices[deal(lengths, sum(lengths), among.size)[among.rank]]
 
 
 def micro_batches(

@@ -20,6 +20,13 @@ def allowed_cpus() -> frozenset[int]:
     return frozenset(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else frozenset()
 
 
+def wait_for_turns() -> None:
+    """For ranks that outnumber the cores. A gloo thread that displaces another spins on the lock which that one holds."""
+    if hasattr(os, "SCHED_BATCH"):
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 @contextmanager
 def on_cpus(cpus: frozenset[int]) -> Iterator[None]:
     """Affinity belongs to each thread, and a new one inherits its creator's."""

@@ -16,6 +16,7 @@ class Kind:
     triton: bool = False
     flash: bool = False  # PyTorch's variable-length flash attention, where the device is recent enough
     fused_adamw: bool = False  # with unscaling and skipping inside the kernel
+    grouped_products: bool = False  # PyTorch's grouped_mm
     streams: bool = True  # and pinned memory, so copies can overlap with work
     fp64: bool = True
     micro_batches: Literal["small", "large"] = "large"  # which are fastest
@@ -36,12 +37,14 @@ _ASCEND = {
 
 # fmt: off
 KINDS = {
-    "cpu": Kind("CPU", "cpu", "torch", "gloo", fused_adamw=True, streams=False, micro_batches="small"),
+    "cpu": Kind("CPU", "cpu", "torch", "gloo", fused_adamw=True, grouped_products=True, streams=False,
+                micro_batches="small"),
     "cuda": Kind("CUDA", "cuda", "a CUDA build of torch", "nccl", "CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME",
-                 _NCCL_ERRORS_END_THE_RANK, triton=True, flash=True, fused_adamw=True,
+                 _NCCL_ERRORS_END_THE_RANK, triton=True, flash=True, fused_adamw=True, grouped_products=True,
                  kubernetes_resource="nvidia.com/gpu"),
     "rocm": Kind("ROCm", "cuda", "a ROCm build of torch", "nccl", "HIP_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME",
-                 _NCCL_ERRORS_END_THE_RANK, triton=True, fused_adamw=True, kubernetes_resource="amd.com/gpu"),
+                 _NCCL_ERRORS_END_THE_RANK, triton=True, fused_adamw=True, grouped_products=True,
+                 kubernetes_resource="amd.com/gpu"),
     "dcu": Kind("Hygon DCU", "cuda", "a DTK build of torch", "nccl", "HIP_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME",
                 _NCCL_ERRORS_END_THE_RANK, fused_adamw=True, slurm_resource="dcu", kubernetes_resource="hygon.com/dcu"),
     "npu": Kind("Ascend NPU", "npu", "torch_npu", "hccl", "ASCEND_RT_VISIBLE_DEVICES", "HCCL_SOCKET_IFNAME", _ASCEND,

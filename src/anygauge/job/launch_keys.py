@@ -36,6 +36,22 @@ class LaunchSection(Section):
     """How often the ranks start again from the last checkpoint after one of them died or hung."""
     timeout: PositiveFloat = 1800
     """Seconds that a rank may be silent, or keep others waiting in a step. Tokenizing, loading and saving have none."""
+    groups: Ranks = 1
+    """Above 1, [fault tolerance](clusters.md#fault-tolerance): this many launches divide each step."""
+    group: NonNegativeInt | None = None
+    """Which of the groups this launch is, from 0."""
+    min_groups: Ranks = 1
+    """With fewer groups alive than this, the others wait."""
+    group_timeout: PositiveFloat = 120
+    """Seconds that a group waits for another's gradients or state, before it takes the step again."""
+
+    @model_validator(mode="after")
+    def _groups_agree(self) -> Self:
+        if (self.group or 0) >= self.groups or self.min_groups > self.groups:
+            raise ValueError(
+                f"launch.groups is {self.groups}: launch.group must be below that, and min_groups not above"
+            )
+        return self
 
 
 class SubmitSection(Section):

@@ -3,6 +3,7 @@
 import os
 import reprlib
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -67,6 +68,18 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
         parsed.pop(key, None)
         parsed[key] = parse_yaml(text, key) if structured else text
     return parsed
+
+
+def run_folder(job: Job) -> Path:
+    """Each fault-tolerant group has its own, inside `output`."""
+    launch = job.launch
+    if job.output is None:
+        raise InputError("output is missing. Name the run's folder, for example output=runs/mine.")
+    if launch.groups > 1 and launch.group is None:
+        raise InputError(
+            f"Start each of the {launch.groups} groups by itself, from launch.group=0 to {launch.groups - 1}."
+        )
+    return user_path(job.output) / (f"group-{launch.group}" if launch.groups > 1 else "")
 
 
 def job_yaml(job: Job) -> str:

@@ -245,6 +245,10 @@ class Job(Section):
         ramp = (self.train.ramp_start, self.train.ramp_examples)
         if any((*ramp, self.train.ramp_increment)) and not all(ramp):
             raise ValueError("a batch-size ramp needs both train.ramp_start and train.ramp_examples")
+        if self.launch.groups > 1 and self.train.keep_best:
+            raise ValueError(
+                "train.keep_best needs every checkpoint, and a group that was dead lacks some: leave it out"
+            )
         if self.schedule.min_lr > self.optimizer.lr:
             raise ValueError("schedule.min_lr is above optimizer.lr: lower it")
         return self

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from anygauge.devices.device import kind_of
+
 _QUERY_BLOCK = 512
 # cuDNN plans each new shape, which pays only for the long, round and repeating lengths of pre-training windows.
 _BATCHED_MULTIPLE = 1024
@@ -56,14 +58,14 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Ten
 
 @functools.cache
 def has_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    if device.type != "cuda" or dtype == torch.float32 or head_size % 8 or head_size > 256:
+    if not kind_of(device).flash or dtype == torch.float32 or head_size % 8 or head_size > 256:
         return False
     return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    if q.is_cuda and q.shape[1] != k.shape[1]:
-        # Without flash, grouped heads would send CUDA to the kernel that holds every score.
+    if not q.is_cpu and q.shape[1] != k.shape[1]:
+        # Without flash, grouped heads would send an accelerator to the kernel that holds every score.
         k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1).flatten(1, 2) for x in (k, v))
     q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
     output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=q.shape[1] != k.shape[1])

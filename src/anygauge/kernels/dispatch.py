@@ -9,9 +9,11 @@ from pathlib import Path
 
 import torch
 
+from anygauge.devices.device import kind_of
+
 
 def use_triton(device: torch.device) -> bool:
-    return device.type == "cuda" and _triton_works()
+    return kind_of(device).triton and _triton_works()
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, pad
 
+from anygauge.devices.device import kind_of
 from anygauge.kernels.linear import Rebuild, keep_input, kept_input
 
 _ALIGNED_BYTES = 16  # grouped_mm refuses other strides
@@ -22,12 +23,24 @@ def _aligned(x: Tensor, dimensions: int = 1) -> Tensor:
     return pad(x, [side for size in missing for side in (0, size)]) if any(missing) else x.contiguous()
 
 
+def _grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """Runs of a's rows with each of b's matrices or, if b is one matrix, runs of a's columns with those of b's rows."""
+    if kind_of(a.device).grouped_products:
+        return grouped_mm(a, b, offs=ends)
+    cuts = ends[:-1].tolist()
+    if b.ndim == 3:
+        return torch.cat([rows @ matrix for rows, matrix in zip(a.tensor_split(cuts), b, strict=True)])
+    return torch.stack(
+        [left @ right for left, right in zip(a.tensor_split(cuts, 1), b.tensor_split(cuts), strict=True)]
+    )
+
+
 def _product(x: Tensor, weight: Tensor, ends: Tensor, transposed: bool) -> Tensor:
     columns = weight.shape[1 if transposed else 2]
     if not len(x):
         return x.new_empty((0, columns))
     weight = _aligned(weight.to(x.dtype), 2)
-    return grouped_mm(_aligned(x), weight.mT if transposed else weight, offs=ends)[:, :columns].contiguous()
+    return _grouped_mm(_aligned(x), weight.mT if transposed else weight, ends)[:, :columns].contiguous()
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -44,7 +57,7 @@ class _GroupedLinear(torch.autograd.Function):
             return dx, None, None, None
         if not len(dy):  # FSDP2 needs a gradient from every rank
             return dx, torch.zeros_like(weight), None, None
-        dweight = grouped_mm(_aligned(dy).T, _aligned(kept_input(ctx, x)), offs=ends)
+        dweight = _grouped_mm(_aligned(dy).T, _aligned(kept_input(ctx, x)), ends)
         if dy.is_cuda and torch.cuda.get_device_capability(dy.device) >= (10, 0):  # it leaves empty groups unwritten
             dweight.masked_fill_((ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None], 0)
         return dx, dweight[:, : weight.shape[1], : weight.shape[2]], None, None

@@ -26,8 +26,7 @@ def on_interface(asked: str | None, kind: Kind, seat: Seat, store: dist.Store) -
     if seat.on_one_machine:
         defaults = dict.fromkeys(variables, _interface_of(LOOPBACK))
     elif asked is not None:
-        if asked not in (known := psutil.net_if_addrs()):
-            raise InputError(f"launch.interface is {asked}, but {socket.gethostname()} has {', '.join(sorted(known))}.")
+        _check_interface(asked)
         settings = dict.fromkeys(variables, asked)
     elif seat.first_host:  # the vendors' libraries choose well by themselves
         defaults = {_GLOO: _interface_of(_own_address(seat, store))}
@@ -35,16 +34,34 @@ def on_interface(asked: str | None, kind: Kind, seat: Seat, store: dist.Store) -
         yield
 
 
+def between_groups(address: str, kind: Kind) -> dict[str, str]:
+    """Environment defaults. A group on one machine can't keep to loopback if the other groups are elsewhere."""
+    return dict.fromkeys(filter(None, (_GLOO, kind.interface)), _interface_of(address))
+
+
+def address_on(interface: str) -> str:
+    _check_interface(interface)
+    for each in psutil.net_if_addrs()[interface]:
+        if each.family == socket.AF_INET:
+            return str(each.address)
+    raise InputError(f"launch.interface is {interface}, which has no IPv4 address on {socket.gethostname()}.")
+
+
+def _check_interface(asked: str) -> None:
+    if asked not in (known := psutil.net_if_addrs()):
+        raise InputError(f"launch.interface is {asked}, but {socket.gethostname()} has {', '.join(sorted(known))}.")
+
+
 def _own_address(seat: Seat, store: dist.Store) -> str:
-    address = _source_towards(str(seat.first_host))
+    address = source_towards(str(seat.first_host))
     if seat.index == seat.count - 1:
         store.set("far address", address)
     if ipaddress.ip_address(address).is_loopback:  # the first machine learns its way out from the last
-        return _source_towards(store.get("far address").decode())
+        return source_towards(store.get("far address").decode())
     return address
 
 
-def _source_towards(host: str) -> str:
+def source_towards(host: str) -> str:
     family, _, _, _, address = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM), key=lambda each: each[0])
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(address)  # looks up the route, and sends nothing

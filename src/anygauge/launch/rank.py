@@ -16,16 +16,17 @@ from pathlib import Path
 import torch.distributed as dist
 
 from anygauge.checkpoint.run_folder import RunFolder
+from anygauge.devices.affinity import allowed_cpus, wait_for_turns
 from anygauge.devices.device import choose_kind, collectives_backend, take_device
 from anygauge.display.rank_log import RankReporter, console_ranks
 from anygauge.job.errors import InputError, RunError
 from anygauge.job.launch_keys import LaunchSection
 from anygauge.job.schema import Job
-from anygauge.launch import cores, process
+from anygauge.launch import cores, lighthouse, process
 from anygauge.launch.heartbeat import heartbeat
 from anygauge.launch.launchers import Seat
 from anygauge.launch.meeting import another_connection, listed, roll_call, seconds_to_arrive
-from anygauge.launch.network import on_interface
+from anygauge.launch.network import between_groups, on_interface
 from anygauge.launch.outcome import BEGUN, Outcome, explained
 from anygauge.parallel.world import World
 from anygauge.training import run
@@ -37,6 +38,8 @@ def train(request: Request, seat: Seat, store: dist.Store, supervised: bool = Fa
     launch, joins, folder = request.job.launch, not dist.is_initialized(), RunFolder(Path(request.output))
     kind = choose_kind(launch)
     import_ahead(request.job, seat.count)
+    if process.is_ours() and kind.type == "cpu" and (seat.local_count or 1) > len(allowed_cpus()):
+        wait_for_turns()
 
     def on_start() -> None:
         if request.overwrite:
@@ -57,6 +60,8 @@ def train(request: Request, seat: Seat, store: dist.Store, supervised: bool = Fa
         if absent := roll_call(store, "ranks", seat, seconds_to_arrive(launch.timeout)):
             raise dist.DistStoreError(f"Timed out, as rank {listed(absent)} never arrived")
         stack.enter_context(heartbeat(store, seat, launch.timeout, on_silence))
+        address = lighthouse.own_address(launch, seat.on_one_machine) if launch.groups > 1 else None
+        stack.enter_context(process.environment(between_groups(address, kind) if address else {}))
         offloads = request.job.parallel.offload_optimizer  # which FSDP2 does, and so needs a group even of one
         if seat.count > 1 or offloads:
             stack.enter_context(on_interface(launch.interface, kind, seat, store))
@@ -70,7 +75,8 @@ def train(request: Request, seat: Seat, store: dist.Store, supervised: bool = Fa
         if joins or isinstance(launch.bind, list):  # a program that made its own group has arranged its own threads
             stack.enter_context(cores.bound(launch.bind, device, world, reporter))
         reporter.record(f"Rank {seat.index} of {seat.count}: {cores.describe(device)}")
-        return run.train(request, world, reporter)
+        contact = lighthouse.contact(launch, address, folder.path.parent, world) if address else nullcontext()
+        return run.train(request, world, reporter, contact)
 
 
 def import_ahead(job: Job, ranks: int) -> None:

@@ -56,7 +56,7 @@ class AttentionShape(Part):
         values = (q + k + v) + q + (q + k if self.qk_norm else 0)
         if not attention.has_flash(setting.device, setting.dtype, self.head_size):
             values += q  # the examples' outputs, before they are joined
-            values += 2 * q - k - v if setting.device.type == "cuda" else 0
+            values += 2 * q - k - v if setting.device.type != "cpu" else 0
         if layout.ulysses > 1:
             values += q  # the output on both sides of the exchange
         in_ring = 12 * q + 40 * k if layout.ring > 1 else 0  # fp32 sums, and keys with their gradients in transit

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from anygauge.devices.device import kind_of
 from anygauge.parallel.mesh import Mesh
 
 UNTRAINED = -1
@@ -68,4 +69,4 @@ class Pack:
 def upload(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
     """A copy from pageable memory would wait for the device."""
     tensor = torch.as_tensor(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True) if kind_of(device).streams else tensor.to(device)

@@ -34,7 +34,7 @@ def fill_random(out: Tensor, piece: Piece, init: Init, seed: int) -> None:
         state = (row[:, None] * math.prod(piece.full_shape[1:]) + within_row.flatten()).mul_(_INCREMENT).add_(key)
         for shift, multiplier in _MIXING:
             state.bitwise_xor_(_shift_right(state, shift)).mul_(multiplier)
-        block.copy_(table.take(_shift_right(state, 48)).view(block.shape))
+        block.copy_(table.index_select(0, _shift_right(state, 48).flatten()).view(block.shape))
 
 
 def _shift_right(x: Tensor, bits: int) -> Tensor:

@@ -10,13 +10,12 @@ from anygauge.models.config import scale_block
 from anygauge.models.experts import unstacked
 from anygauge.models.host_model import HostModel
 from anygauge.models.language_model import LanguageModel
-from anygauge.models.published import Published, check_fit, misfit, read_parts
+from anygauge.models.published import Published, check_fit, read_parts
 from anygauge.models.random_weights import fill_random
 from anygauge.models.weight_files import MODEL_FILES, WeightFiles
 from anygauge.models.wrapped import Wrapped
 from anygauge.parallel.placement import Init, Piece, Placement, placed_parameters, trained_shapes
 
-__all__ = ["BASE_WEIGHTS", "StartingWeights", "misfit"]
 BASE_WEIGHTS = "the model's weights"
 
 

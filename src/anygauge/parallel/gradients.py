@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from anygauge.devices.device import widest_float
 from anygauge.parallel.collectives import all_reduce
 from anygauge.parallel.mesh import Mesh
 from anygauge.parallel.placement import Piece, Placed, local
@@ -23,15 +24,15 @@ def finished_gradients(trained: Placed, mesh: Mesh) -> list[Tensor]:
 
 
 def squared_norm(gradients: list[Tensor], trained: Placed, mesh: Mesh, device: torch.device) -> Tensor:
-    """This rank's term of the whole model's, in fp64."""
+    """This rank's term of the whole model's."""
     counted = gradients if mesh.world.size == 1 else _views(gradients, trained, lambda piece: piece.is_first_copy(mesh))
     if not counted:
-        return torch.zeros((), dtype=torch.float64, device=device)
+        return torch.zeros((), dtype=widest_float(device), device=device)
     if counted[0].is_cpu:  # row by row: one running fp32 sum over millions of elements loses digits
         norms = torch.cat([torch.linalg.vector_norm(each, dim=-1).flatten() for each in counted])
     else:
         norms = torch.stack(torch._foreach_norm(counted))
-    return norms.double().square().sum().to(device)
+    return norms.to(widest_float(device)).square().sum().to(device)
 
 
 def _sum_over(group: str, gradients: list[Tensor], trained: Placed, mesh: Mesh) -> None:

@@ -1,6 +1,7 @@
 """Keeps what each layer saves for its backward pass in host memory.
 
-On CUDA the copies run on a stream of their own, and a layer's come back while the layer after it is still at work.
+Where the device has streams, the copies run on one of their own, and a layer's come back while the layer after it is
+still at work.
 """
 
 import functools
@@ -11,6 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from anygauge.devices.device import kind_of
 
 _SMALLEST_BYTES = 2**16  # below this, a copy costs more than it frees
 
@@ -50,7 +53,7 @@ class ActivationOffload:
 class _Parked:
     def __init__(self, tensor: Tensor) -> None:
         self._device, self._returned = tensor.device, None
-        self._values = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+        self._values = torch.empty_like(tensor, device="cpu", pin_memory=kind_of(tensor.device).streams)
         self._copy(tensor, self._values, tensor)
 
     def start_return(self) -> None:
@@ -59,22 +62,22 @@ class _Parked:
 
     def tensor(self) -> Tensor:
         if self._returned is not None:
-            torch.cuda.current_stream(self._device).wait_event(self._returned)
+            torch.accelerator.current_stream(self._device).wait_event(self._returned)
         return self._values
 
     def _copy(self, source: Tensor, target: Tensor, on_device: Tensor) -> Any:
         """Returns the event that marks its end."""
-        if self._device.type != "cuda":
+        if not kind_of(self._device).streams:
             target.copy_(source)
             return None
         stream = _copy_stream(self._device)
-        stream.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(stream):
+        stream.wait_stream(torch.accelerator.current_stream(self._device))
+        with stream:
             target.copy_(source, non_blocking=True)
         on_device.record_stream(stream)  # its memory must not be used again before the copy is done
         return stream.record_event()
 
 
 @functools.cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _copy_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)

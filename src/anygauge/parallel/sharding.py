@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anygauge.devices.device import kind_of
 from anygauge.parallel.mesh import Group, Mesh
 from anygauge.parallel.placement import ExpertModule, placements_of
 
@@ -72,7 +73,9 @@ def _shard(
     gathered_dtype = None if mesh.layout.postpones_gradients else dtype
     options: dict[str, Any] = {
         "mp_policy": MixedPrecisionPolicy(gathered_dtype, torch.float32, cast_forward_inputs=False),
-        "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if sharding.offloads else OffloadPolicy(),
+        "offload_policy": CPUOffloadPolicy(pin_memory=kind_of(device).streams)
+        if sharding.offloads
+        else OffloadPolicy(),
         "ignored_params": set() if sharding.full else {each for each in model.parameters() if not each.requires_grad},
     }
     apart = [each for each in model.modules() if isinstance(each, ExpertModule)]

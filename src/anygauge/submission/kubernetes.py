@@ -133,7 +133,7 @@ def _folder(job: Job) -> str:
 
 def _name(job: Job) -> str:
     derived = re.sub(r"[^a-z0-9]+", "-", PurePosixPath(str(job.output)).name.lower())[:_LONGEST_NAME].strip("-")
-    name = job.submit.name or derived
+    name = (job.submit.name or derived) + (f"-{job.launch.group}" if job.launch.groups > 1 else "")
     for key, text in (("submit.name", name), ("submit.namespace", job.submit.namespace or "default")):
         first, longest = ("[a-z]", _LONGEST_NAME) if key == "submit.name" else ("[a-z0-9]", 63)
         if not re.fullmatch(rf"{first}([a-z0-9-]*[a-z0-9])?", text) or len(text) > longest:

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 from anygauge.job.errors import InputError
-from anygauge.job.places import removing_if_left_empty, user_path
+from anygauge.job.load import run_folder
+from anygauge.job.places import removing_if_left_empty
 from anygauge.job.schema import Job
 from anygauge.submission.needs import hand_over, machine_for, train_arguments
 
@@ -73,7 +74,7 @@ def submit(job: Job, accept_changes: bool) -> str:
 
 
 def _log(job: Job) -> Path:
-    return user_path(str(job.output)).absolute() / "slurm.log"
+    return run_folder(job).absolute() / "slurm.log"
 
 
 def _as_pattern(path: str) -> str:

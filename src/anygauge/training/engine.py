@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from anygauge.devices.device import widest_float
 from anygauge.kernels.linear import Postponed
 from anygauge.models.language_model import LanguageModel
 from anygauge.models.layers import projections_of
@@ -79,5 +80,5 @@ class Engine:
 
     def _own_term(self, losses: list[Tensor]) -> Tensor:
         if losses and self.mesh.tensor.rank == 0:
-            return torch.stack(losses).double().sum()
-        return torch.zeros((), dtype=torch.float64, device=self.device)
+            return torch.stack(losses).to(widest_float(self.device)).sum()
+        return torch.zeros((), dtype=widest_float(self.device), device=self.device)

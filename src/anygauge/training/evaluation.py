@@ -9,6 +9,7 @@ import torch
 
 from anygauge.data.examples import Examples
 from anygauge.data.packing import micro_batches
+from anygauge.devices.device import widest_float
 from anygauge.parallel.collectives import all_reduce
 from anygauge.training.engine import Engine
 
@@ -40,7 +41,7 @@ def score(
 ) -> Score:
     """Every rank calls it, and gets the same. When `stop` turns true, the score covers only the rows so far."""
     engine.evaluating(True)
-    total, examples, tokens = torch.zeros((), dtype=torch.float64, device=engine.device), 0, 0
+    total, examples, tokens = torch.zeros((), dtype=widest_float(engine.device), device=engine.device), 0, 0
     while examples < len(rows):
         indices = np.array(rows[examples : examples + _EXAMPLES_PER_RANK_BETWEEN_STOPS * engine.mesh.data.size])
         for pack in micro_batches(dataset, indices, budget, engine.mesh, padded=engine.pads_rows):

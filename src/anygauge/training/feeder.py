@@ -1,11 +1,12 @@
-"""Builds each step's batch on a thread, while the step before it runs. Steps are asked for in turn."""
+"""Builds each step's batch on a thread, while the step before it runs."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from anygauge.data.examples import Examples
 from anygauge.data.order import Order
-from anygauge.data.packing import micro_batches
+from anygauge.data.packing import micro_batches, share_of
 from anygauge.job.errors import InputError
+from anygauge.parallel.mesh import Group
 from anygauge.training.engine import Engine
 from anygauge.training.step import Batch
 
@@ -15,10 +16,12 @@ class Feeder:
         self._dataset, self._order, self._budget, self._engine = dataset, order, budget, engine
         self._thread = ThreadPoolExecutor(1)
         self._next: Future[Batch] | None = None
+        self._expected: tuple[int, Group] | None = None
 
-    def batch(self, step: int) -> Batch:
-        wanted = self._next or self._thread.submit(self._build, step)
-        self._next = self._thread.submit(self._build, step + 1)
+    def batch(self, step: int, groups: Group) -> Batch:
+        ready = self._next if self._expected == (step, groups) else None
+        wanted = ready or self._thread.submit(self._build, step, groups)
+        self._next, self._expected = self._thread.submit(self._build, step + 1, groups), (step + 1, groups)
         return wanted.result()
 
     def problem_ahead(self) -> str | None:
@@ -29,7 +32,8 @@ class Feeder:
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
-    def _build(self, step: int) -> Batch:
+    def _build(self, step: int, groups: Group) -> Batch:
         indices = self._order.at(step)
-        packs = micro_batches(self._dataset, indices, self._budget, self._engine.mesh, True, self._engine.pads_rows)
+        own = share_of(self._dataset, indices, groups)
+        packs = micro_batches(self._dataset, own, self._budget, self._engine.mesh, True, self._engine.pads_rows)
         return Batch(list(packs), self._dataset.trained_tokens(indices), int(self._dataset.lengths(indices).sum()))

@@ -51,6 +51,9 @@ class Groups:
     def close(self) -> None: ...
 
 
+ONE_GROUP = Groups()
+
+
 class TolerantGroups(Groups):
     """`state` and `progress` are all that training changes. `identity` is what the groups' jobs must have in common."""
 
@@ -70,7 +73,7 @@ class TolerantGroups(Groups):
         self._received: dict[str, Any] | None = None
         self._has_met, self._alive, self._failures = False, 0, 0
         self._store = dist.TCPStore(contact.address, 0, is_master=True, wait_for_workers=False) if world.leads else None
-        store = world.from_leader(lambda: (contact.address, self._store and self._store.port))
+        store = world.from_leader(lambda: (contact.address, self._store.port if self._store else 0))
         with self._reaching_the_lighthouse():
             self._manager = self._new_manager(*store)
 
@@ -135,12 +138,12 @@ class TolerantGroups(Groups):
         for key, own in self._identity.items():
             if (theirs := offer["identity"].get(key)) != own:
                 raise InputError(f"Every group must run the same job, but {key} is {own} here and {theirs} in another.")
-        for own, values in zip(self._state, offer["state"], strict=True):
-            own.copy_(values)
+        for tensor, values in zip(self._state, offer["state"], strict=True):
+            tensor.copy_(values)
         vars(self._progress).update(offer["progress"])
         self._reporter.note(f"Took over another group's state after step {self._progress.step:,}.")
 
-    def _new_manager(self, store_address: str, store_port: int | None) -> Any:
+    def _new_manager(self, store_address: str, store_port: int) -> Any:
         os.environ.setdefault("RUST_LOG", "off")  # it is read on import, and logs every step
         logging.getLogger("torchft").addHandler(logging.NullHandler())
         import torchft

@@ -59,7 +59,7 @@ class Inputs:
 
 
 def gather_inputs(job: Job, reporter: Reporter, blueprint: Blueprint | None = None) -> Inputs:
-    blueprint = (blueprint or Blueprint.find(job.model, job.lora)).trained_as(job.train)
+    blueprint = blueprint or Blueprint.find(job.model, job.lora).trained_as(job.train)
     model = blueprint.build()
     reader = data_reader(job.data, blueprint, reporter)
     template = reader.template() if blueprint.tokenizer_source.has_tokenizer or job.model.tokenizer else None

@@ -16,11 +16,13 @@ from anygauge.data.examples import Examples
 from anygauge.devices.device import Compute
 from anygauge.devices.limits import peak_flops, peak_memory
 from anygauge.job.errors import RunError
+from anygauge.parallel.mesh import Group
 from anygauge.parallel.world import World
 from anygauge.training.efficiency import Work, tracing
 from anygauge.training.engine import Engine
 from anygauge.training.evaluation import combined_loss, score, some_batches
 from anygauge.training.feeder import Feeder
+from anygauge.training.groups import Groups, GroupsLost
 from anygauge.training.inputs import Inputs
 from anygauge.training.metrics import Line, Metrics
 from anygauge.training.optimizer import AdamW
@@ -46,6 +48,7 @@ class Loop:
     reporter: Reporter
     stop: StopRequest
     world: World
+    groups: Groups
 
     def __post_init__(self) -> None:
         self._job, self._order, self._steps = self.inputs.job, self.inputs.order, self.inputs.steps
@@ -79,27 +82,42 @@ class Loop:
                 if ending:
                     return self._saver.wait()
                 self._saver.check()
-                trace = self.folder.traces / f"step-{progress.step + 1}-rank-{self.world.rank}.json"
-                with tracing(trace) if progress.step + 1 in self._job.train.profile_steps else nullcontext():
-                    self._step()
+                self._try_step()
 
     def test(self) -> None:
         if self.inputs.datasets.test:
             loss = self._loss_on(self.inputs.datasets.test, self._job.train.test_batches, may_stop=False)
             self._log_evaluation({"step": self.progress.step, "test_loss": loss})
 
-    def _step(self) -> None:
+    def _try_step(self) -> None:
+        """Only with several groups can a step be put off, or be another than the next."""
+        progress, before = self.progress, self.progress.step
+        try:
+            among = self.groups.meet()
+            self._unsaved |= progress.step != before
+            trace = self.folder.traces / f"step-{progress.step + 1}-rank-{self.world.rank}.json"
+            with tracing(trace) if progress.step + 1 in self._job.train.profile_steps else nullcontext():
+                if among is None or not self._step(among):
+                    self.stop_signal = int(self.world.largest(self.stop.signal_number)[0])
+        except GroupsLost:
+            if self._unsaved and progress.step > 0:
+                self._save(ending=True)
+            raise
+
+    def _step(self, among: Group) -> bool:
         job, progress, started = self._job, self.progress, time.perf_counter()
         step = progress.step + 1
-        batch = self._feeder.batch(step)
+        batch = self._feeder.batch(step, among)
         waited = time.perf_counter() - started
         lr = learning_rate(job.schedule, job.optimizer.lr, step, self._steps)
         scale = (progress.loss_scale if self._scaled else None) or 1.0
         if self._drops_out:  # seeded by the step, so a checkpoint needs no generator state
-            key = f"{job.train.seed}/dropout {step} {self.world.rank}"
+            key = f"{job.train.seed}/dropout {step} {among.rank * self.world.size + self.world.rank}"
             torch.manual_seed(int(hashlib.sha256(key.encode()).hexdigest()[:15], 16))
 
-        outcome = train_step(self.engine, self.optimizer, batch, lr, progress.updates + 1, scale)
+        outcome = train_step(self.engine, self.optimizer, batch, lr, progress.updates + 1, scale, self.groups)
+        if outcome is None:
+            return False
         loss, norm, *measured = outcome.tolist()
 
         computed = time.perf_counter()
@@ -109,15 +127,16 @@ class Loop:
         signal, any_bad_data, memory, waited = self.world.largest(*own)
         applied = count_step(progress, loss, norm, self._scaled)
         lengths, seconds = self.inputs.datasets.train.lengths(self._order.at(step)), time.perf_counter() - started
-        progress.tokens += (tokens := int(lengths.sum()))
+        progress.tokens += (tokens := batch.tokens)
         self.own_tokens += sum(pack.real_tokens for pack in batch.packs)
         self.stop_signal, self._unsaved = int(signal), True
         line: Line = {"step": step, "loss": loss, "grad_norm": norm, "lr": lr, "tokens": tokens}
         line |= zip(self.engine.measures.names, measured, strict=True)
         line["tokens_per_second"] = tokens / seconds
-        line["mfu"] = self._work.flops(lengths, batch.trained_tokens) / seconds / self._peak_flops
+        line["mfu"] = self._work.flops(lengths, batch.trained_tokens) / seconds / (self._peak_flops * among.size)
         line |= {"peak_memory_bytes": int(memory), "data_wait_seconds": waited}
         line |= ({"loss_scale": scale} if self._scaled else {}) | ({} if applied else {"skipped": True})
+        line |= {"groups": among.size} if job.launch.groups > 1 else {}
         logged = self._is_due(job.train.log_every) or step == self._steps or not applied
         if logged:
             self.metrics.write(line)
@@ -130,6 +149,7 @@ class Loop:
             raise RunError(f"Can't read the data of step {step + 1}: {problem}\nStep {step} was saved.")
         if step == self._steps and not progress.updates:
             raise self._failure("Every step was skipped, because its loss or gradient was not finite")
+        return True
 
     def _evaluate(self) -> None:
         progress = self.progress

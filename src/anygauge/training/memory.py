@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import get_args
 
-from anygauge.devices.device import Compute
+from anygauge.devices.device import Compute, kind_of
 from anygauge.job.errors import InputError
 from anygauge.job.schema import ParallelSection, Recompute
 from anygauge.training.rank_memory import RankMemory
@@ -13,7 +13,7 @@ from anygauge.training.rank_memory import RankMemory
 _USABLE_SHARE = 0.9  # the rest covers fragmentation and the libraries' workspaces
 # Tokens per rank and micro-batch: the fastest, and the fewest before recomputing is the better way to save memory.
 # A GPU needs large products to be busy. On a CPU, larger ones cost memory and gain next to nothing.
-_TOKENS = {"cpu": (768, 128), "cuda": (16384, 2048)}
+_TOKENS = {"small": (768, 128), "large": (16384, 2048)}
 _MICRO_BATCHES_PER_PIPELINE_RANK = 4  # a 1F1B pipeline then idles for under a fifth of the step
 
 
@@ -25,7 +25,7 @@ class MicroBatching:
 
 
 def fastest_tokens(compute: Compute) -> int:
-    return _TOKENS[compute.device.type][0]
+    return _TOKENS[kind_of(compute.device).micro_batches][0]
 
 
 def choose_micro_batching(
@@ -33,7 +33,7 @@ def choose_micro_batching(
 ) -> MicroBatching:
     """The least recomputation, then sharding, at which a useful micro-batch fits; and the largest that does."""
     layout, compute = ranks[0].layout, ranks[0].compute
-    fastest, useful = (tokens * layout.context_ranks for tokens in _TOKENS[compute.device.type])
+    fastest, useful = (tokens * layout.context_ranks for tokens in _TOKENS[kind_of(compute.device).micro_batches])
     per_rank = math.ceil(step_tokens / layout.data_ranks)
     if layout.pipeline > 1:
         fastest = min(fastest, math.ceil(per_rank / (_MICRO_BATCHES_PER_PIPELINE_RANK * layout.pipeline)))

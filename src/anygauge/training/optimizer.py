@@ -1,9 +1,10 @@
-"""AdamW. Unscaling, clipping and skipping happen inside the fused kernel, so the host never waits for the norm."""
+"""AdamW. The fused kernel unscales, clips and skips by itself, so with it the host never waits for the norm."""
 
 import torch
 from torch import Tensor, nn
 
 from anygauge.checkpoint.store import WEIGHTS, Tensors
+from anygauge.devices.device import kind_of
 from anygauge.job.schema import OptimizerSection
 from anygauge.parallel.mesh import Mesh
 from anygauge.parallel.placement import local, trained_parameters, trained_state
@@ -35,6 +36,10 @@ class AdamW:
             for role, stored in ((WEIGHTS, weights), ("exp_avg", self._means), ("exp_avg_sq", self._squares))
         }
 
+    def state(self) -> list[Tensor]:
+        """All that a step changes on this rank."""
+        return [*self._weights(), *(state for state, _ in self._state), *self._means, *self._squares]
+
     def step(self, gradients: list[Tensor], loss_and_norm: Tensor, lr: float, update: int, loss_scale: float) -> None:
         """Applies update number `update`, unless the loss or the norm is not finite."""
         settings, weights = self._settings, self._weights()
@@ -46,6 +51,10 @@ class AdamW:
             parameters, grads, means, squares = (
                 [tensors[index] for index in members] for tensors in (weights, gradients, self._means, self._squares)
             )
+            if not kind_of(norm.device).fused_adamw:
+                if not skip:
+                    self._plain_step(parameters, grads, means, squares, excess * loss_scale, lr, decay, update)
+                continue
             torch._fused_adamw_(
                 parameters,
                 grads,
@@ -63,6 +72,24 @@ class AdamW:
                 grad_scale=excess * loss_scale,
                 found_inf=skip,
             )
+
+    def _plain_step(
+        self,
+        weights: list[Tensor],
+        gradients: list[Tensor],
+        means: list[Tensor],
+        squares: list[Tensor],
+        divisor: Tensor,
+        lr: float,
+        decay: float,
+        update: int,
+    ) -> None:
+        (first, second), eps = self._settings.betas, self._settings.eps
+        for weight, gradient, mean, square in zip(weights, gradients, means, squares, strict=True):
+            mean.lerp_(gradient.div_(divisor), 1 - first)
+            square.lerp_(gradient.square_(), 1 - second)
+            spread = (square / (1 - second**update)).sqrt_().add_(eps)
+            weight.mul_(1 - lr * decay).addcdiv_(mean, spread, value=-lr / (1 - first**update))
 
     def _weights(self) -> list[Tensor]:
         return [local(parameter) for parameter, _ in self.trained]

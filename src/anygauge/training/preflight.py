@@ -38,8 +38,8 @@ def earlier_record(run: RunFolder, request: Request) -> Record | None:
 
 def check(request: Request, run: RunFolder, earlier: Record | None, ranks: int, reporter: Reporter) -> Checked:
     job = resume.with_recorded_choices(request.job, earlier) if earlier else request.job
-    blueprint = Blueprint.find(job.model, job.lora)
-    layout = choose_layout(job.parallel, ranks, blueprint.family.architecture(), job.data.seq_len)
+    blueprint = Blueprint.find(job.model, job.lora).trained_as(job.train)
+    layout = choose_layout(job.parallel, ranks, blueprint.shape, job.data.seq_len)
     inputs = gather_inputs(job, reporter, blueprint)
     _refuse_inputs_inside(run, inputs)
     weights = StartingWeights(blueprint, inputs.model, job.train.seed)

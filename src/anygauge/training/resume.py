@@ -7,8 +7,8 @@ from anygauge.checkpoint.run_folder import Record, RunFolder
 from anygauge.checkpoint.store import Checkpoint
 from anygauge.job.errors import InputError
 from anygauge.job.schema import SECTIONS, Job
-from anygauge.models.decoder import Decoder
-from anygauge.models.weights import misfit
+from anygauge.models.language_model import LanguageModel
+from anygauge.models.published import misfit
 from anygauge.parallel.placement import trained_shapes
 from anygauge.parallel.world import World
 from anygauge.training.reporter import Reporter
@@ -57,6 +57,12 @@ def changes(earlier: Record, now: Record) -> list[str]:
     return found
 
 
+def identity(record: Record) -> dict[str, str]:
+    """What two launches must share to be the same run."""
+    facts = dict(_settings(record.job)) | record.fingerprints | {"the number of steps": record.steps}
+    return {key: str(value) for key, value in facts.items()}
+
+
 def refuse_changes(run: RunFolder, found: list[str]) -> InputError:
     listed = "".join(f"\n  {change}" for change in found)
     return InputError(
@@ -65,7 +71,7 @@ def refuse_changes(run: RunFolder, found: list[str]) -> InputError:
 
 
 def checkpoint_to_resume(
-    run: RunFolder, model: Decoder, steps: int, world: World, reporter: Reporter
+    run: RunFolder, model: LanguageModel, steps: int, world: World, reporter: Reporter
 ) -> Checkpoint | None:
     checkpoint = run.checkpoints.latest(world, reporter.warn)
     if checkpoint is None:

@@ -5,7 +5,7 @@ Every rank runs this. The leader holds the folder and writes everything in it bu
 
 import socket
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from anygauge.models.weights import BASE_WEIGHTS
 from anygauge.parallel.placement import local
 from anygauge.parallel.world import World
 from anygauge.training import resume
+from anygauge.training.groups import ONE_GROUP, Contact, TolerantGroups
 from anygauge.training.inputs import HELD_OUT_DATA
 from anygauge.training.loading import load, make_choices
 from anygauge.training.loop import Loop
@@ -29,6 +30,8 @@ from anygauge.training.preflight import Checked, Request, check, earlier_record
 from anygauge.training.reporter import Reporter
 from anygauge.training.signals import StopRequest, handling_stop_signals
 from anygauge.training.summary import report_run
+
+Reaching = AbstractContextManager[Contact | None]
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,8 @@ class Result:
     test_loss: float | None
 
 
-def train(request: Request, world: World, reporter: Reporter) -> Result:
+def train(request: Request, world: World, reporter: Reporter, contact: Reaching) -> Result:
+    """`contact` is entered once the job has passed its checks."""
     run = RunFolder(Path(request.output))
     with run.claimed() if world.leads else nullcontext():
         earlier = world.from_leader(lambda: earlier_record(run, request))
@@ -53,7 +57,7 @@ def train(request: Request, world: World, reporter: Reporter) -> Result:
         else:
             compute = choose_compute(request.job.launch, request.job.train.precision)
             with _explaining_memory_errors(), _own_random_state(compute):
-                _train(run, checked, compute, world, reporter)
+                _train(run, checked, compute, world, reporter, contact)
         return world.from_leader(lambda: read_result(run, checked))
 
 
@@ -66,7 +70,9 @@ def read_result(run: RunFolder, checked: Checked) -> Result:
     return Result(run.path, run.model, checked.record.steps, *losses)
 
 
-def _train(run: RunFolder, checked: Checked, compute: Compute, world: World, reporter: Reporter) -> None:
+def _train(
+    run: RunFolder, checked: Checked, compute: Compute, world: World, reporter: Reporter, contact: Reaching
+) -> None:
     inputs, record = checked.inputs, checked.record
     _check_that_all_ranks_see(run, world)
     record.choices = make_choices(checked, compute, world)
@@ -81,12 +87,19 @@ def _train(run: RunFolder, checked: Checked, compute: Compute, world: World, rep
     stop = StopRequest(lambda: reporter.note("Stopping after this step, to save. Ctrl-C again quits at once."))
     progress = world.from_leader(lambda: _take_up(run, checkpoint, checked, reporter))
     metrics = MetricsLog(run, progress) if world.leads else Metrics()
-    with handling_stop_signals(stop.receive), closing(metrics):
-        loop = Loop(inputs, compute, engine, optimizer, batching.tokens, progress, run, metrics, reporter, stop, world)
+    with handling_stop_signals(stop.receive), closing(metrics), contact as others:
+        groups = ONE_GROUP
+        if others is not None:
+            identity = resume.identity(record) | {"the layout": str(checked.layout), "the precision": compute.precision}
+            groups = TolerantGroups(inputs.job.launch, others, optimizer.state(), progress, identity, world, reporter)
+        loop = Loop(
+            inputs, compute, engine, optimizer, batching.tokens, progress, run, metrics, reporter, stop, world, groups
+        )
         _write_ranks(loop)
         try:
             loop.run()
         finally:
+            groups.close()
             metrics.plot()
         _write_ranks(loop)
         if progress.step > 0:
@@ -170,7 +183,8 @@ def _write_ranks(loop: Loop) -> None:
 @contextmanager
 def _own_random_state(compute: Compute) -> Iterator[None]:
     """Dropout seeds PyTorch's global generator, which belongs to the calling program."""
-    with torch.random.fork_rng([compute.device] if compute.device.type == "cuda" else []), torch.enable_grad():
+    kind = compute.device.type
+    with torch.random.fork_rng([] if kind == "cpu" else [compute.device], device_type=kind), torch.enable_grad():
         yield
 
 

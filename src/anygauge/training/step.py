@@ -10,6 +10,7 @@ from anygauge.models.pack import Pack
 from anygauge.parallel.collectives import all_reduce
 from anygauge.parallel.gradients import finished_gradients, squared_norm
 from anygauge.training.engine import Engine
+from anygauge.training.groups import ONE_GROUP, Groups
 from anygauge.training.optimizer import AdamW
 
 
@@ -20,17 +21,28 @@ class Batch:
     tokens: int
 
 
-def train_step(engine: Engine, optimizer: AdamW, batch: Batch, lr: float, update: int, loss_scale: float) -> Tensor:
+def train_step(
+    engine: Engine,
+    optimizer: AdamW,
+    batch: Batch,
+    lr: float,
+    update: int,
+    loss_scale: float,
+    groups: Groups = ONE_GROUP,
+) -> Tensor | None:
     """Returns the mean loss, the gradient norm and the engine's measures, on the device and the same on every rank.
 
-    Every trained token of the step weighs the same, however the step was cut.
+    Every trained token of the step weighs the same, however the step was cut. If a group failed, nothing has changed.
     """
     terms = [Terms(engine.objective, loss_scale / batch.trained_tokens, loss_scale / batch.tokens) for _ in batch.packs]
     own_loss = engine.accumulate_gradients(batch.packs, terms)
+    own = torch.cat((own_loss[None], engine.measures.own(terms, own_loss)))
     gradients = finished_gradients(optimizer.trained, engine.mesh)
-    own = torch.stack((own_loss, squared_norm(gradients, optimizer.trained, engine.mesh, engine.device)))
-    totals = all_reduce(torch.cat((own, engine.measures.own(terms, own))), engine.mesh.world)
-    loss, squares, measured = totals[0], totals[1], totals[2:]
+    if not groups.sum([*gradients, own]):
+        return None
+    own_squares = squared_norm(gradients, optimizer.trained, engine.mesh, engine.device)
+    totals = all_reduce(torch.cat((own_squares[None], own)), engine.mesh.world)
+    squares, loss, measured = totals[0], totals[1], totals[2:]
     figures = engine.measures.figures(measured, batch.tokens)
     outcome = torch.stack((loss / batch.trained_tokens, squares.sqrt() / loss_scale, *figures)).float()
     optimizer.step(gradients, outcome[:2], lr, update, loss_scale)

@@ -3,7 +3,7 @@
 import torch
 
 from anygauge.data.order import StreamOrder
-from anygauge.devices.device import Compute
+from anygauge.devices.device import Compute, kind_of
 from anygauge.kernels import dispatch
 from anygauge.kernels.attention import has_flash
 from anygauge.kernels.matmul import cpu_library
@@ -117,9 +117,8 @@ def _device(model: LanguageModel, compute: Compute) -> str:
         return f"cpu: {compute.hardware}, threads: {torch.get_num_threads()}, {library}"
     facts = [f"{compute.device}: {compute.hardware}"]
     if not isinstance(model, Wrapped):
-        facts.append(
-            "Triton kernels" if dispatch.use_triton(compute.device) else "slow kernels (no Triton or C compiler)"
-        )
+        lacking = " (no Triton or C compiler)" if kind_of(compute.device).triton else ""
+        facts.append("Triton kernels" if dispatch.use_triton(compute.device) else f"portable kernels{lacking}")
     if head_size := getattr(model.shape.layers[0].mixer, "head_size", None):
         facts.append(
             "flash attention" if has_flash(compute.device, compute.dtype, head_size) else "attention per example"
