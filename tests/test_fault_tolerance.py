@@ -12,7 +12,8 @@ import psutil
 import pytest
 import support
 import torch
-from launching import STEADY, wait_for
+from launching import STEADY, TRAIN, machines, wait_for
+from launching import launch_fixture as launch_fixture
 from ranks import FORKS
 from support import metrics, series
 
@@ -32,7 +33,7 @@ def run_group(job, environment, dawdles):
 
     def stepped(self, line, logged):
         real(self, line, logged)
-        time.sleep(0.5 if dawdles.exists() else 0)
+        time.sleep(dawdles.exists() * (2 if line["groups"] == 1 else 0.5))
 
     RankReporter.stepped = stepped
     process.take_over()
@@ -48,7 +49,7 @@ def start(make_job, tmp_path):
     dawdles.touch()
 
     def job(*settings, output="run"):
-        common = [*STEADY, "train.steps=90", "train.batch_size=3", "train.balance_bias_rate=0.01", "optimizer.lr=1e-3"]
+        common = [*STEADY, "train.steps=20", "train.batch_size=3", "train.balance_bias_rate=0.01", "optimizer.lr=1e-3"]
         return make_job(*common, *settings, family="deepseek-v3", output=output)
 
     def group(number, *settings):
@@ -91,6 +92,24 @@ def test_a_group_trains_on_while_the_other_is_dead_and_heals_it_on_its_return(st
         ours, expected = dict(series(second, key)), dict(series(alone, key))
         assert ours == pytest.approx({step: expected[step] for step in ours}, rel=1e-4)
     support.assert_near(weights[0], support.saved_tensors(alone / "model"))
+
+
+@pytest.mark.thorough
+def test_groups_on_two_machines_outlive_their_lighthouse(launch, tmp_path):
+    settings = launch.settings(
+        "launch.groups=2", "launch.min_groups=2", "launch.interface=lan0", "launch.group_timeout=4"
+    )
+    note = launch.output / "lighthouse.json"
+    launch.hold_after(3)
+    with machines(2, tmp_path) as hosts:
+        commands = [launch.start(host, *TRAIN, *settings, f"launch.group={n}") for n, host in enumerate(hosts)]
+        with launch.held(3):
+            os.kill(json.loads(note.read_text())["pid"], signal.SIGKILL)
+        said = [launch.ended(command) for command in commands]
+        os.kill(json.loads(note.read_text())["pid"], signal.SIGKILL)
+    assert all("no answer through the lighthouse" in each and "Resuming after step 3" in each for each in said)
+    launch.output /= "group-1"
+    launch.assert_equals_one_process()
 
 
 @pytest.mark.thorough

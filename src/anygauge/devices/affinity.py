@@ -21,7 +21,7 @@ def allowed_cpus() -> frozenset[int]:
 
 
 def wait_for_turns() -> None:
-    """For ranks that outnumber the cores. A gloo thread that displaces another spins on the lock which that one holds."""
+    """For ranks that outnumber the cores. A gloo thread that displaces another spins on that one's lock."""
     if hasattr(os, "SCHED_BATCH"):
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -43,7 +43,7 @@ class LaunchSection(Section):
     min_groups: Ranks = 1
     """With fewer groups alive than this, the others wait."""
     group_timeout: PositiveFloat = 120
-    """Seconds that a group waits for another's gradients or state, before it takes the step again."""
+    """Seconds that a group waits for the others or the lighthouse in a step, before it tries again."""
 
     @model_validator(mode="after")
     def _groups_agree(self) -> Self:

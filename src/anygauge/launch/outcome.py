@@ -16,6 +16,7 @@ import torch.distributed as dist
 from anygauge.job.errors import InputError, Interrupted, RunError, first_line
 from anygauge.launch.launchers import Seat
 from anygauge.launch.meeting import listed, roll_call, wait_until
+from anygauge.training.groups import GroupsLost
 from anygauge.training.run import Result
 from anygauge.training.signals import STOP_SIGNALS
 
@@ -85,6 +86,8 @@ def of_error(error: BaseException, store: dist.Store, seat: Seat) -> Outcome:
         )
     if isinstance(error, InputError):
         return Outcome("refused", str(error))
+    if isinstance(error, GroupsLost):
+        return Outcome("fault", str(error))
     if isinstance(error, RunError | OSError):
         return Outcome("failed", str(explained(error)))
     library = [each for each in _chain(error) if isinstance(each, RuntimeError)]

@@ -26,7 +26,8 @@ def train(request: Request) -> run.Result:
     if seat.restarted:
         request = replace(request, overwrite=False)
     procs = local_ranks(launch) if seat.count == 1 else None
-    if procs == 1 and not (seat.launcher and process.is_ours()):  # under a scheduler nobody is there to start it again
+    unattended = process.is_ours() and (seat.launcher or launch.groups > 1)  # nobody else would start it again
+    if procs == 1 and not unattended:
         return rank.train(request, Seat(), dist.HashStore())
     console_ranks()  # a wrong LOG_RANK is refused before any rank starts
     # Open MPI gives its processes a terminal even when its own output goes to a file.

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anygauge.checkpoint.store import Progress
-from anygauge.job.errors import InputError
+from anygauge.job.errors import InputError, RunError
 from anygauge.job.launch_keys import LaunchSection
 from anygauge.parallel.mesh import Group
 from anygauge.parallel.world import World
@@ -27,7 +27,7 @@ _BUCKET_BYTES = 2**26
 _MOST_FAILURES_IN_A_ROW = 5
 
 
-class GroupsLost(dist.DistError):
+class GroupsLost(RunError):
     """A fault, which starting again may cure."""
 
 
@@ -84,7 +84,8 @@ class TolerantGroups(Groups):
         standing = launch.groups if self._has_met else launch.group or 0
         manager.load_state_dict({"step": self._progress.step * (launch.groups + 1) + standing, "batches_committed": 0})
         with self._reaching_the_lighthouse():
-            manager.start_quorum()
+            # At first the others may still be queued. Later, a lost lighthouse shows only as this time running out.
+            manager.start_quorum(timeout=timedelta(seconds=launch.group_timeout if self._has_met else launch.timeout))
         received, self._received = self._received, None
         if self._world.largest(manager.errored() is not None)[0]:
             self._commit()
@@ -121,7 +122,7 @@ class TolerantGroups(Groups):
         if self._failures >= _MOST_FAILURES_IN_A_ROW:
             raise GroupsLost(
                 f"The groups failed {self._failures} times in a row to exchange a step. "
-                "Check launch.interface, or raise launch.group_timeout"
+                "Check launch.interface, or raise launch.group_timeout."
             )
         if not committed:
             self._reporter.warn(f"A group failed during step {self._progress.step + 1}, which is taken again.")
@@ -144,7 +145,7 @@ class TolerantGroups(Groups):
         self._reporter.note(f"Took over another group's state after step {self._progress.step:,}.")
 
     def _new_manager(self, store_address: str, store_port: int) -> Any:
-        os.environ.setdefault("RUST_LOG", "off")  # it is read on import, and logs every step
+        os.environ.setdefault("RUST_LOG", "error")  # read on import; by default it logs every step
         logging.getLogger("torchft").addHandler(logging.NullHandler())
         import torchft
         from torchft.checkpointing.pg_transport import PGTransport
@@ -158,7 +159,6 @@ class TolerantGroups(Groups):
             min_replica_size=1,
             use_async_quorum=False,  # a step can be divided only once it is known among how many
             timeout=patience,
-            quorum_timeout=timedelta(seconds=self._launch.timeout),
             connect_timeout=patience,
             rank=self._world.rank,
             world_size=self._world.size,
@@ -176,7 +176,7 @@ class TolerantGroups(Groups):
         try:
             yield
         except (RuntimeError, TimeoutError) as error:
-            raise GroupsLost(f"Got no answer through the lighthouse at {self._contact.lighthouse}") from error
+            raise GroupsLost(f"Got no answer through the lighthouse at {self._contact.lighthouse}.") from error
 
 
 def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
