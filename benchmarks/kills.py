@@ -20,8 +20,7 @@ import psutil
 MOMENTS = ("save", "step", "any time")
 
 _STEPS, _SAVE_EVERY = 24, 2
-_MODEL = Path(__file__).parents[1] / "examples/tiny-llama"
-_JOB = [f"model.source={_MODEL}", "model.init=random", "data.train=mock", "data.seq_len=32", "data.val_size=4"]
+_JOB = ["model.source=tiny_llama", "model.init=random", "data.train=mock", "data.seq_len=32", "data.val_size=4"]
 _JOB += [f"train.steps={_STEPS}", "train.batch_size=4", "train.eval_every=8", f"checkpoint.every={_SAVE_EVERY}"]
 _JOB += ["checkpoint.keep=1", "launch.device=cpu", "launch.procs=2"]
 

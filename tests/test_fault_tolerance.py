@@ -114,7 +114,7 @@ def test_groups_on_two_machines_outlive_their_lighthouse(launch, tmp_path):
 
 @pytest.mark.thorough
 def test_groups_of_two_ranks_lose_one_rank_and_refuse_another_job(start, tmp_path):
-    layout = ["launch.procs=2", "parallel.expert=2", "launch.restarts=1", "checkpoint.every=5"]
+    layout = ["launch.procs=2", "parallel.expert=2", "launch.restarts=1", "checkpoint.every=5", "data.val_size=1"]
     first, second = (tmp_path / f"run/group-{number}" for number in (0, 1))
     groups = [start(0, *layout)]
     wait_for(lambda: alive_at_last_step(first))

@@ -6,7 +6,7 @@ torchft finds out who is alive, and carries the gradients and the state. Each ra
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from datetime import timedelta
@@ -61,7 +61,7 @@ class TolerantGroups(Groups):
         self,
         launch: LaunchSection,
         contact: Contact,
-        state: list[Tensor],
+        state: Callable[[], list[Tensor]],
         progress: Progress,
         identity: dict[str, str],
         world: World,
@@ -69,7 +69,7 @@ class TolerantGroups(Groups):
     ) -> None:
         self._launch, self._contact, self._world, self._reporter = launch, contact, world, reporter
         self._state, self._progress, self._identity = state, progress, identity
-        self._device = state[0].device if state[0].is_cuda else torch.device("cpu")
+        self._device = state()[0].device if state()[0].is_cuda else torch.device("cpu")
         self._received: dict[str, Any] | None = None
         self._has_met, self._alive, self._failures = False, 0, 0
         self._store = dist.TCPStore(contact.address, 0, is_master=True, wait_for_workers=False) if world.leads else None
@@ -129,7 +129,7 @@ class TolerantGroups(Groups):
         return committed
 
     def _offer(self) -> dict[str, Any]:
-        return {"identity": self._identity, "progress": asdict(self._progress), "state": self._state}
+        return {"identity": self._identity, "progress": asdict(self._progress), "state": self._state()}
 
     def _receive(self, offer: dict[str, Any]) -> None:
         """It is kept aside until every rank of this group has its part."""
@@ -139,7 +139,7 @@ class TolerantGroups(Groups):
         for key, own in self._identity.items():
             if (theirs := offer["identity"].get(key)) != own:
                 raise InputError(f"Every group must run the same job, but {key} is {own} here and {theirs} in another.")
-        for tensor, values in zip(self._state, offer["state"], strict=True):
+        for tensor, values in zip(self._state(), offer["state"], strict=True):
             tensor.copy_(values)
         vars(self._progress).update(offer["progress"])
         self._reporter.note(f"Took over another group's state after step {self._progress.step:,}.")

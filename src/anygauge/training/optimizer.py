@@ -37,7 +37,7 @@ class AdamW:
         }
 
     def state(self) -> list[Tensor]:
-        """All that a step changes on this rank."""
+        """All that a step changes on this rank. FSDP2 may move the weights, so ask each time."""
         return [*self._weights(), *(state for state, _ in self._state), *self._means, *self._squares]
 
     def step(self, gradients: list[Tensor], loss_and_norm: Tensor, lr: float, update: int, loss_scale: float) -> None:

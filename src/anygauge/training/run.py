@@ -91,7 +91,7 @@ def _train(
         groups = ONE_GROUP
         if others is not None:
             identity = resume.identity(record) | {"the layout": str(checked.layout), "the precision": compute.precision}
-            groups = TolerantGroups(inputs.job.launch, others, optimizer.state(), progress, identity, world, reporter)
+            groups = TolerantGroups(inputs.job.launch, others, optimizer.state, progress, identity, world, reporter)
         loop = Loop(
             inputs, compute, engine, optimizer, batching.tokens, progress, run, metrics, reporter, stop, world, groups
         )
