@@ -31,6 +31,12 @@ ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the real data sets in ../shared")
 
+
+def thorough(*values):
+    """A case that only `--thorough` runs, because another case covers its code."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 CHAT_TEMPLATE = (
     "{% if messages[0].role != 'system' %}<|im_start|>system\nBe kind.<|im_end|>\n{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -65,7 +65,7 @@ def test_the_five_commands(settings, tmp_path, monkeypatch):
         (["data.val=bad.jsonl"], "bad.jsonl, line 2"),
         (["model.source=./nowhere"], "there is no folder ./nowhere"),
         (["model.source=."], "has no config.json"),
-        (["model.overrides.model_type=gpt2"], "not supported"),
+        (["model.overrides.model_type=lama"], "not one of ours"),
         (["lora.targets=query"], "q_proj"),
         (["output=null"], "output is missing"),
         (["output=rows.jsonl"], "is a file"),

@@ -45,7 +45,7 @@ def train(job, stop_after=None):
         return stop.signal_number
 
 
-@pytest.mark.parametrize("kind", ["rows", "LoRA", "windows"])
+@pytest.mark.parametrize("kind", [support.thorough("rows"), "LoRA", "windows"])
 def test_a_run_saved_on_one_layout_and_resumed_on_two_others_equals_the_unbroken_run(make_job, rows, tmp_path, kind):
     settings = [
         *STEADY,

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ROOT, assert_near
+from support import ROOT, assert_near, thorough
 
 from anygauge.kernels import attention, dispatch, head_loss, matmul, partial_attention
 from anygauge.kernels.linear import LoraLayout, linear, lora_linear
@@ -292,9 +292,10 @@ def test_packed_attention(attention_device, dtype, window, monkeypatch):
 
 
 @needs_triton
-def test_every_triton_kernel_compiles_for_hopper(tmp_path):
+@pytest.mark.parametrize("type_name", ["bfloat16", thorough("float16")])
+def test_every_triton_kernel_compiles_for_hopper(tmp_path, type_name):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, ROOT / "tests" / "compile_for_hopper.py"]
+    command = [sys.executable, ROOT / "tests" / "compile_for_hopper.py", type_name]
     done = subprocess.run(
         command, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, capture_output=True, text=True
     )

@@ -9,7 +9,7 @@ import pytest
 import support
 import torch
 from ranks import assemble, on_ranks, train_and_record
-from support import assert_near_or_zero, series
+from support import assert_near_or_zero, series, thorough
 
 import anygauge
 
@@ -77,26 +77,33 @@ def check(train):
     return compare
 
 
-@pytest.mark.parametrize("name", ["tied, q/k norm", "biases", "LoRA"])
+@pytest.mark.parametrize("name", [thorough("tied, q/k norm"), "biases", thorough("LoRA")])
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_alone(check, kind, name):
     check(name, **{kind: 2})
 
 
-@pytest.mark.parametrize("name", ["tied, q/k norm", "LoRA"])
-@pytest.mark.parametrize("kinds", list(itertools.combinations(KINDS, 2)), ids="-".join)
+@pytest.mark.parametrize(
+    ("kinds", "name"),
+    [
+        thorough(kinds, name) if (index + turn) % 2 else (kinds, name)
+        for index, kinds in enumerate(itertools.combinations(KINDS, 2))
+        for turn, name in enumerate(("tied, q/k norm", "LoRA"))
+    ],
+    ids=str,
+)
 def test_each_pair(check, kinds, name):
     other_settings = {"sequence": True, "sharding": "full"} if name == "LoRA" else {}
     check(name, **dict.fromkeys(kinds, 2), **other_settings)
 
 
-@pytest.mark.parametrize("name", ["tied, q/k norm", "LoRA", "documents"])
+@pytest.mark.parametrize("name", [thorough("tied, q/k norm"), thorough("LoRA"), "documents"])
 def test_tensor_x_ulysses_x_ring_on_8_ranks(check, name):
     check(name, tensor=2, sequence=True, ulysses=2, ring=2, recompute="full", offload_activations=True)
 
 
 @pytest.mark.parametrize(
-    ("name", "schedule"), [("tied, q/k norm", "zero_bubble"), ("LoRA", "interleaved"), ("biases", "1f1b")]
+    ("name", "schedule"), [("tied, q/k norm", "zero_bubble"), ("LoRA", "interleaved"), thorough("biases", "1f1b")]
 )
 def test_shard_x_tensor_x_pipeline_on_8_ranks(check, name, schedule):
     check(
@@ -139,7 +146,9 @@ NEWER = [name for name, (family, _) in JOBS.items() if family.startswith(("deeps
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("DeepSeek-V3.2", {"tensor": 2, "sequence": True, "ulysses": 2, "ring": 2, "expert": 4, "recompute": "full"}),
+        ("DeepSeek-V3.2", {"tensor": 2, "sequence": True, "ring": 2, "expert": 2, "recompute": "full"}),
+        thorough("DeepSeek-V3.2", {"tensor": 2, "sequence": True, "ulysses": 2, "ring": 2, "expert": 4}),
+        thorough("DeepSeek-V3.2", {"shard": 2, "tensor": 2, "pipeline": 2, "expert": 4, "recompute": "selective"}),
         ("DeepSeek-V3.2", {"shard": 2, "pipeline": 2, "pipeline_schedule": "zero_bubble", "expert": 2}),
         ("DeepSeek-V3", {"shard": 2, "ring": 2, "expert": 2, "sharding": "full", "recompute": "full"}),
         ("DeepSeek-V3", {"tensor": 2, "recompute": "selective", "offload_activations": True}),

@@ -30,8 +30,15 @@ WIDER = {"hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 6, "
 GIB = 2**30
 
 
-@pytest.mark.parametrize("lora", [None, {"dropout": 0.1}])
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [
+        ("llama", {"dropout": 0.1}),
+        ("qwen3", None),
+        support.thorough("llama", None),
+        support.thorough("qwen3", {"dropout": 0.1}),
+    ],
+)
 def test_the_prediction_covers_the_real_peak_and_each_recomputation_lowers_it(model_folder, family, lora):
     packs = [pack([(ids, np.ones(len(ids), bool)) for ids, _ in support.random_examples([200, 312])])] * 2
     peaks = []
@@ -75,7 +82,7 @@ print((kibibytes("VmHWM") - before) * 1024 / sum(parameter.nbytes for parameter 
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+@pytest.mark.parametrize("file", ["model.safetensors", support.thorough("pytorch_model.bin")])
 def test_loading_holds_no_second_copy(model_folder, tmp_path, file):
     """By the process's resident size, which counts mapped pages of the file too."""
     shape = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 20}
@@ -90,7 +97,7 @@ def test_loading_holds_no_second_copy(model_folder, tmp_path, file):
 
 
 def test_evaluation_takes_the_same_memory_for_10_and_1000_rows(make_job, model_folder, rows):
-    model, peaks = load_ours(model_folder()), []
+    model, peaks = load_ours(model_folder(), overrides={"num_hidden_layers": 1}), []
     for count in (10, 1000):
         support.write_rows(rows, support.chat_rows(1) * count)
         dataset = gather_inputs(make_job(), Reporter()).datasets.train

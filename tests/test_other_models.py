@@ -83,7 +83,9 @@ def test_what_is_saved_and_exported_has_the_trained_loss(make_job, folder, rows,
     assert_near(reference_logits(saved, EXAMPLES), reference_logits(load_reference(merged), EXAMPLES))
 
 
-@pytest.mark.parametrize("settings", [["model.init=random"], ["lora.rank=3", "parallel.sharding=full"]])
+@pytest.mark.parametrize(
+    "settings", [["model.init=random"], support.thorough(["lora.rank=3", "parallel.sharding=full"])]
+)
 def test_two_ranks_give_the_gradients_of_one(make_job, folder, settings):
     settings = [f"model.source={folder('gpt2')}", "optimizer.eps=1e-3", "train.batch_size=3", *settings]
     alone, both = (on_ranks(count, train_and_record, make_job(*settings, output=str(count))) for count in (1, 2))
