@@ -122,7 +122,7 @@ class LowRank(Adaptable):
 
 def _takes_lora(parent: nn.Module, name: str, module: nn.Module) -> bool:
     """A Mamba mixer reads most of its weights without calling their modules, and PEFT can't name a list's entry."""
-    bypassed = "Mamba" in type(parent).__name__ and name in ("dt_proj", "x_proj", "out_proj")
+    bypassed = type(parent).__name__.endswith("Mixer") and name in ("dt_proj", "x_proj", "out_proj")
     return not (bypassed or name.isdigit() or "Router" in type(module).__name__)
 
 
