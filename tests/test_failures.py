@@ -7,6 +7,7 @@ import random
 import re
 import signal
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import psutil
 import pytest
 import support
 import torch
-from launching import STEPS, TRAIN, listening, wait_for
+from launching import STEPS, TRAIN, listening, needs, wait_for
 from launching import launch_fixture as launch_fixture
 from ranks import FORKS, on_processes
 
@@ -234,3 +235,22 @@ def test_a_store_that_stops_answering_is_noticed(tmp_path):
     finally:
         server.kill()
     assert silent[-1] is None
+
+
+def test_a_read_that_hangs_ends_in_a_time_out(make_job, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr("anygauge.training.feeder.Feeder._build", lambda *_: released.wait())
+    with pytest.raises(RunError, match=r"Rank 0 waited 0\.2 s .* for its data"):
+        anygauge.train(make_job("launch.timeout=0.2"))
+    released.set()
+
+
+@pytest.mark.thorough
+@needs("mpirun.mpich")
+def test_a_lone_rank_that_hangs_is_found_by_its_supervisor(launch):
+    launch.hold_after(3)
+    command = launch.start("mpirun.mpich", "-n", "1", *TRAIN, *launch.settings("launch.timeout=4"))
+    with launch.held(3, count=1) as (rank,):
+        rank.suspend()
+    assert "Rank 0 has hung" in launch.ended(command)
+    launch.assert_equals_one_process()

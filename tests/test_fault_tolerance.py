@@ -87,6 +87,7 @@ def test_a_group_trains_on_while_the_other_is_dead_and_heals_it_on_its_return(st
     weights = [support.saved_tensors(run / "model") for run in (first, second)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert "Took over another group's state" in (first / "logs/rank-0.log").read_text()
+    assert anygauge.train(start.job("launch.groups=3", "launch.group=2"), quiet=True).output == first
     alone = anygauge.train(start.job(output="alone"), quiet=True).output
     for key in ("tokens", "loss", "grad_norm"):  # no example was lost
         ours, expected = dict(series(second, key)), dict(series(alone, key))
@@ -107,22 +108,25 @@ def test_groups_on_two_machines_outlive_their_lighthouse(launch, tmp_path):
             os.kill(json.loads(note.read_text())["pid"], signal.SIGKILL)
         said = [launch.ended(command) for command in commands]
         os.kill(json.loads(note.read_text())["pid"], signal.SIGKILL)
-    assert all("no answer through the lighthouse" in each and "Resuming after step 3" in each for each in said)
+    assert all("no answer from the lighthouse" in each and "Resuming after step 3" in each for each in said)
     launch.output /= "group-1"
     launch.assert_equals_one_process()
 
 
 @pytest.mark.thorough
-def test_groups_of_two_ranks_lose_one_rank_and_refuse_another_job(start, tmp_path):
+def test_groups_of_two_ranks_outlive_a_hung_rank_and_refuse_another_job(start, tmp_path):
     layout = ["launch.procs=2", "parallel.expert=2", "launch.restarts=1", "checkpoint.every=5", "data.val_size=1"]
+    layout += ["launch.group_timeout=8", "train.steps=30"]
     first, second = (tmp_path / f"run/group-{number}" for number in (0, 1))
     groups = [start(0, *layout)]
     wait_for(lambda: alive_at_last_step(first))
     start(1, *layout, "optimizer.lr=0.5").join(120)
     assert "optimizer.lr is 0.5 here and 0.001 in another" in (tmp_path / "refusal").read_text()
+    start(1, *layout, "launch.procs=4").join(120)
+    assert "the layout is shard 4" in (tmp_path / "refusal").read_text()
     groups.append(start(1, *layout))
     wait_for(lambda: alive_at_last_step(second) == 2)
-    psutil.Process(groups[1].pid).children()[1].kill()
+    psutil.Process(groups[1].pid).children()[1].suspend()
     wait_for(lambda: (second / "logs/rank-0.log").read_text().count("Took over") == 2)
     start.hurry()
     for group in groups:
@@ -151,6 +155,14 @@ def test_the_named_lighthouse_is_used_and_a_stop_is_heard_while_too_few_are_ther
     group.join(60)
     lighthouse.shutdown()
     assert "Stopped after step 0" in log.read_text() and not (tmp_path / "run/lighthouse.json").exists()
+
+
+def test_a_named_lighthouse_that_does_not_answer_is_refused(make_job, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("TORCHFT_LIGHTHOUSE", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        with pytest.raises(InputError, match="Check TORCHFT_LIGHTHOUSE"):
+            anygauge.train(make_job("launch.groups=2", "launch.group=0", "launch.group_timeout=0.1"))
 
 
 @pytest.mark.parametrize(

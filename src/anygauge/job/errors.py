@@ -12,6 +12,10 @@ class RunError(Exception):
     """Training started and could not go on."""
 
 
+class Fault(RunError):
+    """Something outside the job stopped answering. Starting again may cure it."""
+
+
 class ToldElsewhere(RunError):
     """Another rank failed first, and reports why."""
 

@@ -9,10 +9,24 @@ from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
+from anygauge.job.launch_keys import LaunchSection
 from anygauge.launch.launchers import Seat
-from anygauge.launch.meeting import another_connection
 
 _MOST_SECONDS_BETWEEN_BEATS = 5
+# A rank with no neighbour makes a pair with its supervisor.
+LONE_RANK, ITS_SUPERVISOR = Seat(index=0, count=2), Seat(index=1, count=2)
+
+
+def longest_silence(launch: LaunchSection) -> float:
+    """torchft counts a group with a hung rank as alive, so it has to end before the others lose patience."""
+    return min(launch.timeout, launch.group_timeout) if launch.groups > 1 else launch.timeout
+
+
+def has_hung(who: str, launch: LaunchSection) -> str:
+    key = "timeout" if longest_silence(launch) == launch.timeout else "group_timeout"
+    return f"{who} has hung: it gave no sign of life for {longest_silence(launch):g} s (launch.{key})."
+
+
 _SECONDS_TO_EXPLAIN = 10  # for a rank that has signed off, and may be about to post its error
 
 
@@ -24,7 +38,7 @@ def heartbeat(
     if seat.count == 1:
         yield
         return
-    own = another_connection(store)
+    own = store.clone()  # a connection serves one call at a time, and the main thread's may be a long wait
     pause, done, neighbour = (
         min(timeout / 20, _MOST_SECONDS_BETWEEN_BEATS),
         threading.Event(),

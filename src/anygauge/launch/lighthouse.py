@@ -3,7 +3,6 @@
 It is a process of its own, so that it outlives any one group. It ends once no group has touched its note for a while.
 """
 
-import importlib.util
 import json
 import os
 import socket
@@ -24,18 +23,18 @@ from anygauge.job.places import write_atomically
 from anygauge.launch.meeting import seconds_to_arrive, wait_until
 from anygauge.launch.network import LOOPBACK, address_on, source_towards
 from anygauge.parallel.world import World
-from anygauge.training.groups import Contact
+from anygauge.training.groups import Contact, import_torchft
 
 _NAMED = "TORCHFT_LIGHTHOUSE"
 _NOTE, _LOCK = "lighthouse.json", ".lighthouse.lock"
 _SECONDS_BETWEEN_TOUCHES, _MISSED_TOUCHES = 1, 15
+_SECONDS_TO_ANSWER = 20
 _SECONDS_OF_SILENCE = 3  # after which a group counts as dead
 
 
 def own_address(launch: LaunchSection, on_one_machine: bool) -> str:
     """At which the other groups reach this machine."""
-    if importlib.util.find_spec("torchft") is None:
-        raise InputError("launch.groups needs torchft: pip install 'anygauge[torchft]'.")
+    import_torchft()
     if launch.interface is not None:
         return address_on(launch.interface)
     if not (named := os.environ.get(_NAMED)):
@@ -56,18 +55,22 @@ def contact(launch: LaunchSection, address: str, folder: Path, world: World) -> 
             if world.leads:
                 stack.enter_context(_touching(folder / _NOTE))
             lighthouse = world.from_leader(lambda: _find_or_start(folder, address, seconds_to_arrive(launch.timeout)))
-        yield Contact(lighthouse, address)
+        found = Contact(lighthouse, address)
+        if not world.from_leader(lambda: wait_until(found.answers, min(launch.group_timeout, _SECONDS_TO_ANSWER))):
+            raise InputError(f"No lighthouse answers at {lighthouse}. Check {_NAMED}, and that the port is open.")
+        yield found
 
 
 def _find_or_start(folder: Path, address: str, seconds: float) -> str:
-    note = folder / _NOTE
+    note, child = folder / _NOTE, None
     with suppress(Timeout), FileLock(folder / _LOCK, blocking=False):
         note.unlink(missing_ok=True)  # of one that was killed
         command, quiet = [sys.executable, "-m", __name__, str(folder), address], subprocess.DEVNULL
         child = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True)
         threading.Thread(target=child.wait, daemon=True).start()
-    if not wait_until(note.exists, seconds):
-        raise RunError(f"The lighthouse did not start in {seconds:g} s. Start torchft_lighthouse, and set {_NAMED}.")
+    wait_until(lambda: note.exists() or bool(child and child.returncode), seconds)
+    if not note.exists():
+        raise RunError(f"Can't start a lighthouse on {address}. Start torchft_lighthouse, and set {_NAMED}.")
     found = json.loads(note.read_bytes())
     if LOOPBACK in (found["address"], address) and found["machine"] != socket.gethostname():
         raise InputError(

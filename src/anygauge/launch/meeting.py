@@ -1,6 +1,7 @@
 """Opens PyTorch's TCP store, through which a job's processes find each other, and waits on it."""
 
 import hashlib
+import itertools
 import os
 import socket
 import tempfile
@@ -10,7 +11,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 
@@ -21,6 +21,8 @@ from anygauge.launch.network import LOOPBACK
 
 _PORTS = range(20000, 30000)  # below those that Linux hands out, and those of Kubernetes's services
 _LEAST_SECONDS_TO_ARRIVE = 300  # importing torch from a cold shared disk
+
+_calls = itertools.count()  # a launched script may train several times
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ def seconds_to_arrive(timeout: float) -> float:
 @contextmanager
 def meeting(seat: Seat, output: str, seconds: float) -> Iterator[tuple[dist.Store, Address]]:
     """The first process serves. On one machine it takes any free port, and leaves the number in a file."""
-    name = hashlib.sha256(os.fsencode(f"{seat.launch_id} {Path(output).absolute()}")).hexdigest()[:24]
+    call = next(_calls) if seat.count > 1 else 0
+    name = hashlib.sha256(os.fsencode(f"{seat.launch_id} {call} {Path(output).absolute()}")).hexdigest()[:24]
     host = LOOPBACK if seat.on_one_machine else str(seat.first_host)
     port = 0 if seat.count == 1 else given_port() or (0 if seat.on_one_machine else _PORTS[int(name, 16) % len(_PORTS)])
     note = Path(tempfile.gettempdir(), f"anygauge-{name}.port")
@@ -98,11 +101,6 @@ def reach(address: Address, seconds: float) -> dist.Store:
             "Check MASTER_ADDR, and that the port is open."
         )
     return address.connect(seconds)
-
-
-def another_connection(store: Any) -> dist.Store:
-    """For a second thread: a connection serves one call at a time, and the first thread's may be a long wait."""
-    return store.clone()
 
 
 def roll_call(

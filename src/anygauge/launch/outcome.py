@@ -13,10 +13,9 @@ from typing import Literal, Self
 import torch
 import torch.distributed as dist
 
-from anygauge.job.errors import InputError, Interrupted, RunError, first_line
+from anygauge.job.errors import Fault, InputError, Interrupted, RunError, first_line
 from anygauge.launch.launchers import Seat
 from anygauge.launch.meeting import listed, roll_call, wait_until
-from anygauge.training.groups import GroupsLost
 from anygauge.training.run import Result
 from anygauge.training.signals import STOP_SIGNALS
 
@@ -86,7 +85,7 @@ def of_error(error: BaseException, store: dist.Store, seat: Seat) -> Outcome:
         )
     if isinstance(error, InputError):
         return Outcome("refused", str(error))
-    if isinstance(error, GroupsLost):
+    if isinstance(error, Fault):
         return Outcome("fault", str(error))
     if isinstance(error, RunError | OSError):
         return Outcome("failed", str(explained(error)))

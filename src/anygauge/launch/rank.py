@@ -23,9 +23,9 @@ from anygauge.job.errors import InputError, RunError
 from anygauge.job.launch_keys import LaunchSection
 from anygauge.job.schema import Job
 from anygauge.launch import cores, lighthouse, process
-from anygauge.launch.heartbeat import heartbeat
+from anygauge.launch.heartbeat import LONE_RANK, has_hung, heartbeat, longest_silence
 from anygauge.launch.launchers import Seat
-from anygauge.launch.meeting import another_connection, listed, roll_call, seconds_to_arrive
+from anygauge.launch.meeting import listed, roll_call, seconds_to_arrive
 from anygauge.launch.network import between_groups, on_interface
 from anygauge.launch.outcome import BEGUN, Outcome, explained
 from anygauge.parallel.world import World
@@ -41,6 +41,8 @@ def train(request: Request, seat: Seat, store: dist.Store, supervised: bool = Fa
     if process.is_ours() and kind.type == "cpu" and (seat.local_count or 1) > len(allowed_cpus()):
         wait_for_turns()
 
+    silence = longest_silence(launch)
+
     def on_start() -> None:
         if request.overwrite:
             _remove_old_logs(folder, seat)
@@ -49,17 +51,19 @@ def train(request: Request, seat: Seat, store: dist.Store, supervised: bool = Fa
 
     def on_silence(rank: int | None) -> None:
         who = "The store on rank 0's machine" if rank is None else f"Rank {rank}"
-        message = f"{who} has hung: it gave no sign of life for {launch.timeout:g} s (launch.timeout)."
+        message = has_hung(who, launch)
         reporter.record(message)
         reporter.close()
         _give_up(message, None if rank is None else store, supervised)
 
-    shown = not request.quiet and (seat.count == 1 or seat.index in console_ranks())
+    shown = not request.quiet and (seat.count == 1 or seat.index in (console_ranks() & set(range(seat.count)) or {0}))
     reporter = RankReporter(folder.logs / f"rank-{seat.index}.log", seat.index, shown, process.is_ours(), on_start)
     with process.environment(kind.environment), closing(reporter), _recording_errors(reporter), ExitStack() as stack:
         if absent := roll_call(store, "ranks", seat, seconds_to_arrive(launch.timeout)):
             raise dist.DistStoreError(f"Timed out, as rank {listed(absent)} never arrived")
-        stack.enter_context(heartbeat(store, seat, launch.timeout, on_silence))
+        if supervised and seat.count == 1:
+            stack.enter_context(heartbeat(store, LONE_RANK, silence, lambda _: None))
+        stack.enter_context(heartbeat(store, seat, silence, on_silence))
         address = lighthouse.own_address(launch, seat.on_one_machine) if launch.groups > 1 else None
         stack.enter_context(process.environment(between_groups(address, kind) if address else {}))
         offloads = request.job.parallel.offload_optimizer  # which FSDP2 does, and so needs a group even of one
@@ -157,7 +161,7 @@ def _give_up(message: str, store: dist.Store | None, supervised: bool) -> None:
     """Ends the process, because nothing can wake a thread that waits in a collective."""
     tells = store is None
     with suppress(dist.DistError):
-        tells = store is None or (Outcome("fault", message).post(another_connection(store)) and not supervised)
+        tells = store is None or (Outcome("fault", message).post(store.clone()) and not supervised)
     with suppress(OSError):
         if tells:
             print(f"Error: {message}", file=sys.stderr, flush=True)

@@ -11,7 +11,7 @@ import os
 import signal
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 
 import torch.distributed as dist
@@ -20,7 +20,7 @@ from anygauge.devices.device import choose_kind, local_ranks
 from anygauge.display.terminal import end_abandoned_bar
 from anygauge.job.errors import InputError, Interrupted, ToldElsewhere
 from anygauge.launch.children import Child
-from anygauge.launch.heartbeat import heartbeat
+from anygauge.launch.heartbeat import ITS_SUPERVISOR, has_hung, heartbeat, longest_silence
 from anygauge.launch.launchers import Seat
 from anygauge.launch.meeting import Address, listed, meeting, roll_call, seconds_to_arrive, wait_until
 from anygauge.launch.outcome import BEGUN, Outcome, of_exit, of_signal
@@ -102,10 +102,7 @@ class _Supervisor:
                 Outcome("fault", f"Machine {self.seat.index} was replaced.").post(store)
             else:
                 self._start(store, address)
-            while (outcome := Outcome.read(store)) is None:
-                if wait_until(lambda: any(child.exit_code for child in self.children), 0.2):
-                    child = next(child for child in self.children if child.exit_code)
-                    of_exit(child.rank, child.exit_code or 0).post(store)
+            outcome = self._watch(store)
             if outcome.kind != "fault":
                 self._wait_for_children(_SECONDS_TO_TIDY_UP)
             return outcome
@@ -121,6 +118,22 @@ class _Supervisor:
                 child.kill()
             self._wait_for_children(_SECONDS_TO_DIE)
             self.children = []
+
+    def _watch(self, store: dist.Store) -> Outcome:
+        launch, unwatched = self.request.job.launch, self.seat.count == len(self.children) == 1
+
+        def on_silence(_: int | None) -> None:
+            Outcome("fault", has_hung("Rank 0", launch)).post(store.clone())
+
+        with ExitStack() as stack:
+            while (outcome := Outcome.read(store)) is None:
+                if unwatched and store.check(["ranks/0"]):  # it has answered the roll call
+                    stack.enter_context(heartbeat(store, ITS_SUPERVISOR, longest_silence(launch), on_silence))
+                    unwatched = False
+                if wait_until(lambda: any(child.exit_code for child in self.children), 0.2):
+                    child = next(child for child in self.children if child.exit_code)
+                    of_exit(child.rank, child.exit_code or 0).post(store)
+        return outcome
 
     def _start(self, store: dist.Store, address: Address) -> None:
         """The roll call also makes sure that every rank of the attempt before is dead."""

@@ -28,6 +28,6 @@ def descriptions() -> dict[str, str]:
             job, title = recipe_job(f"{module}.{kind}"), getattr(recipes, module).__doc__.rstrip(".")
             start = "from random weights" if kind == "pretrain" else f"from {job.model.source}"
             listed[f"{module}.{kind}"] = (
-                f"{title} {start}, on {job.data.train}; {job.launch.nodes} x {job.launch.procs} ranks"
+                f"{title} {start}, on {job.data.train}; ranks: {job.launch.nodes} x {job.launch.procs}"
             )
     return listed

@@ -165,7 +165,7 @@ def deepseek(preset: str, published: str) -> Recipe:
 
 def tiny(preset: str) -> Recipe:
     """About a minute on a laptop, one token per byte."""
-    sizes = {"num_gpus_per_node": 1, "mbs": 4, "limit_val_batches": 4, "limit_test_batches": 4}
+    sizes = {"num_gpus_per_node": "auto", "mbs": 4, "limit_val_batches": 4, "limit_test_batches": 4}
     rates = {"optimizer.lr": 3e-3, "schedule.min_lr": 3e-4, "schedule.warmup_steps": 10, "train.precision": "auto"}
     finetuning = sizes | {"seq_length": 1024, "max_steps": 50, "mbs": 1}  # room for a SQuAD paragraph
     return Recipe(

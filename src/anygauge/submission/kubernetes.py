@@ -39,6 +39,7 @@ def _indexed_job(job: Job, name: str, command: list[str]) -> list[Manifest]:
     # The pods restart their ranks themselves. A pod that exits with 1 or 2 has given up, and a new one would too.
     rules = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+        {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [129, 143]}},  # its peers, which have saved
         {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [1, 2]}},
     ]
     spec = {"completionMode": "Indexed", "completions": nodes, "parallelism": nodes}

@@ -21,6 +21,8 @@ class Machine:
 
 def machine_for(job: Job) -> Machine:
     device, procs = job.launch.device, job.launch.procs
+    if job.launch.groups > 1 and job.launch.interface is None and "TORCHFT_LIGHTHOUSE" not in job.submit.env:
+        raise InputError("Groups on a cluster need launch.interface, or a TORCHFT_LIGHTHOUSE in submit.env.")
     if device == "mps":
         raise InputError("launch.device is mps, which no scheduler hands out. Set it to the cluster's device.")
     if procs == "auto" and device != "cpu":

@@ -5,19 +5,23 @@ torchft finds out who is alive, and carries the gradients and the state. Each ra
 
 import logging
 import os
+import secrets
+import socket
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from anygauge.checkpoint.store import Progress
-from anygauge.job.errors import InputError, RunError
+from anygauge.job.errors import Fault, InputError
 from anygauge.job.launch_keys import LaunchSection
 from anygauge.parallel.mesh import Group
 from anygauge.parallel.world import World
@@ -25,16 +29,40 @@ from anygauge.training.reporter import Reporter
 
 _BUCKET_BYTES = 2**26
 _MOST_FAILURES_IN_A_ROW = 5
+_STANDINGS = 2**30
 
 
-class GroupsLost(RunError):
-    """A fault, which starting again may cure."""
+class GroupsLost(Fault):
+    """Every rank of a group raises it together, so they can still save."""
+
+
+class OtherJob(InputError):
+    """Every rank of a group raises this together too."""
 
 
 @dataclass(frozen=True)
 class Contact:
     lighthouse: str
     address: str  # this machine's, as the other groups reach it
+
+    def answers(self) -> bool:
+        try:
+            place = urlsplit(self.lighthouse)
+            socket.create_connection((place.hostname, place.port or 80), timeout=5).close()
+        except (OSError, ValueError):
+            return False
+        return True
+
+
+def import_torchft() -> Any:
+    os.environ.setdefault("RUST_LOG", "error")  # read on import; by default it logs every step
+    logging.getLogger("torchft").addHandler(logging.NullHandler())
+    warnings.filterwarnings("ignore", module="torchft")
+    try:
+        import torchft
+    except ImportError as error:
+        raise InputError(f"launch.groups needs torchft ({error}): pip install 'anygauge[torchft]'.") from None
+    return torchft
 
 
 class Groups:
@@ -71,7 +99,10 @@ class TolerantGroups(Groups):
         self._state, self._progress, self._identity = state, progress, identity
         self._device = state()[0].device if state()[0].is_cuda else torch.device("cpu")
         self._received: dict[str, Any] | None = None
-        self._has_met, self._alive, self._failures = False, 0, 0
+        self._alive, self._failures, self._last_step = 0, 0, time.monotonic()
+        # Of groups at the same step, the one with the highest standing gives its state to the others. A newcomer's is
+        # its own, so that it always takes or gives: that is when the jobs are compared, and their roundings made one.
+        self._standing = secrets.randbelow(_STANDINGS - 1)
         self._store = dist.TCPStore(contact.address, 0, is_master=True, wait_for_workers=False) if world.leads else None
         store = world.from_leader(lambda: (contact.address, self._store.port if self._store else 0))
         with self._reaching_the_lighthouse():
@@ -79,20 +110,36 @@ class TolerantGroups(Groups):
 
     def meet(self) -> Group | None:
         manager, launch = self._manager, self._launch
-        # The highest number gives its state to the others. A newcomer's is its own, so that it always takes or gives:
-        # two that went on apart may be at the same step, and differ in their rounding.
-        standing = launch.groups if self._has_met else launch.group or 0
-        manager.load_state_dict({"step": self._progress.step * (launch.groups + 1) + standing, "batches_committed": 0})
-        with self._reaching_the_lighthouse():
-            # At first the others may still be queued. Later, a lost lighthouse shows only as this time running out.
-            manager.start_quorum(timeout=timedelta(seconds=launch.group_timeout if self._has_met else launch.timeout))
+        manager.load_state_dict({"step": self._progress.step * _STANDINGS + self._standing, "batches_committed": 0})
+        unanswered = False
+        try:
+            manager.start_quorum()
+        except (RuntimeError, TimeoutError):
+            unanswered, manager._quorum_future = True, None  # it would raise this error again at every call
         received, self._received = self._received, None
-        if self._world.largest(manager.errored() is not None)[0]:
+        difference = self._difference(received["identity"]) if received else None
+        flags = (
+            difference is not None,
+            unanswered and not self._contact.answers(),
+            unanswered,
+            bool(manager.errored()),
+        )
+        late = time.monotonic() - self._last_step > launch.timeout
+        differs, lost, waits, failed, too_late = self._world.largest(*flags, late)
+        if differs:
+            raise OtherJob(next(filter(None, self._world.gather(difference))))
+        if lost:
+            raise GroupsLost(f"Got no answer from the lighthouse at {self._contact.lighthouse}.")
+        if failed and not waits:
             self._commit()
+        alive = 0 if waits or failed else manager.num_participants()
+        if too_late and alive < launch.min_groups:
+            raise GroupsLost(f"Waited {launch.timeout:g} s (launch.timeout) for the other groups.")
+        if not alive:
             return None
         if received is not None:
             self._take(received)
-        self._has_met, alive = True, manager.num_participants()
+        self._standing = _STANDINGS - 1
         if alive != self._alive:
             waiting = f" Waiting for {launch.min_groups} (launch.min_groups)." if alive < launch.min_groups else ""
             self._reporter.note(
@@ -110,6 +157,7 @@ class TolerantGroups(Groups):
             self._manager.allreduce(flat, reduce_op=dist.ReduceOp.SUM).wait()
             for each, values in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
                 each.copy_(values.view_as(each))
+        self._last_step = time.monotonic()
         return self._commit()
 
     def close(self) -> None:
@@ -135,19 +183,20 @@ class TolerantGroups(Groups):
         """It is kept aside until every rank of this group has its part."""
         self._received = offer
 
-    def _take(self, offer: dict[str, Any]) -> None:
+    def _difference(self, other: dict[str, str]) -> str | None:
         for key, own in self._identity.items():
-            if (theirs := offer["identity"].get(key)) != own:
-                raise InputError(f"Every group must run the same job, but {key} is {own} here and {theirs} in another.")
+            if other.get(key) != own:
+                return f"Every group must run the same job, but {key} is {own} here and {other.get(key)} in another."
+        return None
+
+    def _take(self, offer: dict[str, Any]) -> None:
         for tensor, values in zip(self._state(), offer["state"], strict=True):
             tensor.copy_(values)
         vars(self._progress).update(offer["progress"])
         self._reporter.note(f"Took over another group's state after step {self._progress.step:,}.")
 
     def _new_manager(self, store_address: str, store_port: int) -> Any:
-        os.environ.setdefault("RUST_LOG", "error")  # read on import; by default it logs every step
-        logging.getLogger("torchft").addHandler(logging.NullHandler())
-        import torchft
+        torchft = import_torchft()
         from torchft.checkpointing.pg_transport import PGTransport
 
         patience = timedelta(seconds=self._launch.group_timeout)
@@ -159,6 +208,7 @@ class TolerantGroups(Groups):
             min_replica_size=1,
             use_async_quorum=False,  # a step can be divided only once it is known among how many
             timeout=patience,
+            quorum_timeout=patience,
             connect_timeout=patience,
             rank=self._world.rank,
             world_size=self._world.size,
@@ -176,7 +226,7 @@ class TolerantGroups(Groups):
         try:
             yield
         except (RuntimeError, TimeoutError) as error:
-            raise GroupsLost(f"Got no answer through the lighthouse at {self._contact.lighthouse}.") from error
+            raise GroupsLost(f"Got no answer from the lighthouse at {self._contact.lighthouse}.") from error
 
 
 def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:

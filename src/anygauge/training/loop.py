@@ -22,7 +22,7 @@ from anygauge.training.efficiency import Work, tracing
 from anygauge.training.engine import Engine
 from anygauge.training.evaluation import combined_loss, score, some_batches
 from anygauge.training.feeder import Feeder
-from anygauge.training.groups import Groups, GroupsLost
+from anygauge.training.groups import Groups, GroupsLost, OtherJob
 from anygauge.training.inputs import Inputs
 from anygauge.training.metrics import Line, Metrics
 from anygauge.training.optimizer import AdamW
@@ -55,7 +55,9 @@ class Loop:
         self._scaled = self.compute.scales_loss
         if self._scaled and self.progress.loss_scale is None:
             self.progress.loss_scale = FIRST_LOSS_SCALE
-        self._feeder = Feeder(self.inputs.datasets.train, self._order, self.micro_batch_tokens, self.engine)
+        self._feeder = Feeder(
+            self.inputs.datasets.train, self._order, self.micro_batch_tokens, self.engine, self._job.launch.timeout
+        )
         self._saver = Saver(self.folder.checkpoints, self._job.checkpoint.keep, self.world)
         self._work, self._peak_flops = Work(self.inputs.model), sum(self.world.gather(peak_flops(self.compute)))
         self._drops_out = self.inputs.model.may_drop_out or bool(self._job.lora and self._job.lora.dropout)
@@ -99,7 +101,7 @@ class Loop:
             with tracing(trace) if progress.step + 1 in self._job.train.profile_steps else nullcontext():
                 if among is None or not self._step(among):
                     self.stop_signal = int(self.world.largest(self.stop.signal_number)[0])
-        except GroupsLost:
+        except (GroupsLost, OtherJob):
             if self._unsaved and progress.step > 0:
                 self._save(ending=True)
             raise

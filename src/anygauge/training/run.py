@@ -31,8 +31,6 @@ from anygauge.training.reporter import Reporter
 from anygauge.training.signals import StopRequest, handling_stop_signals
 from anygauge.training.summary import report_run
 
-Reaching = AbstractContextManager[Contact | None]
-
 
 @dataclass(frozen=True)
 class Result:
@@ -46,19 +44,31 @@ class Result:
     test_loss: float | None
 
 
-def train(request: Request, world: World, reporter: Reporter, contact: Reaching) -> Result:
+def train(
+    request: Request, world: World, reporter: Reporter, contact: AbstractContextManager[Contact | None]
+) -> Result:
     """`contact` is entered once the job has passed its checks."""
     run = RunFolder(Path(request.output))
     with run.claimed() if world.leads else nullcontext():
         earlier = world.from_leader(lambda: earlier_record(run, request))
         checked = check(request, run, earlier, world.size, reporter)
-        if world.from_leader(lambda: checked.finished):
-            report_finished(run, checked, reporter)
+        if finished := world.from_leader(lambda: run if checked.finished else _finished_group(run, checked, request)):
+            report_finished(finished, checked, reporter)
         else:
             compute = choose_compute(request.job.launch, request.job.train.precision)
-            with _explaining_memory_errors(), _own_random_state(compute):
-                _train(run, checked, compute, world, reporter, contact)
-        return world.from_leader(lambda: read_result(run, checked))
+            with _explaining_memory_errors(), _own_random_state(compute), contact as others:
+                _train(run, checked, compute, world, reporter, others)
+        return world.from_leader(lambda: read_result(finished or run, checked))
+
+
+def _finished_group(run: RunFolder, checked: Checked, request: Request) -> RunFolder | None:
+    """A group that comes back too late has nobody to heal from, and nothing left to do."""
+    if request.job.launch.groups > 1 and not request.overwrite:
+        for other in map(RunFolder, sorted(run.path.parent.glob("group-*"))):
+            record = other.read_record() if other.path != run.path else None
+            if record and record.finished and resume.identity(record) == resume.identity(checked.record):
+                return other
+    return None
 
 
 def report_finished(run: RunFolder, checked: Checked, reporter: Reporter) -> None:
@@ -71,7 +81,7 @@ def read_result(run: RunFolder, checked: Checked) -> Result:
 
 
 def _train(
-    run: RunFolder, checked: Checked, compute: Compute, world: World, reporter: Reporter, contact: Reaching
+    run: RunFolder, checked: Checked, compute: Compute, world: World, reporter: Reporter, others: Contact | None
 ) -> None:
     inputs, record = checked.inputs, checked.record
     _check_that_all_ranks_see(run, world)
@@ -87,7 +97,7 @@ def _train(
     stop = StopRequest(lambda: reporter.note("Stopping after this step, to save. Ctrl-C again quits at once."))
     progress = world.from_leader(lambda: _take_up(run, checkpoint, checked, reporter))
     metrics = MetricsLog(run, progress) if world.leads else Metrics()
-    with handling_stop_signals(stop.receive), closing(metrics), contact as others:
+    with handling_stop_signals(stop.receive), closing(metrics):
         groups = ONE_GROUP
         if others is not None:
             identity = resume.identity(record) | {"the layout": str(checked.layout), "the precision": compute.precision}
