@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from anygauge.job.launch_keys import LaunchSection
 from anygauge.launch.launchers import Seat
+from anygauge.launch.meeting import another_connection
 
 _MOST_SECONDS_BETWEEN_BEATS = 5
 # A rank with no neighbour makes a pair with its supervisor.
@@ -38,7 +39,7 @@ def heartbeat(
     if seat.count == 1:
         yield
         return
-    own = store.clone()  # a connection serves one call at a time, and the main thread's may be a long wait
+    own = another_connection(store)
     pause, done, neighbour = (
         min(timeout / 20, _MOST_SECONDS_BETWEEN_BEATS),
         threading.Event(),

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
@@ -101,6 +102,11 @@ def reach(address: Address, seconds: float) -> dist.Store:
             "Check MASTER_ADDR, and that the port is open."
         )
     return address.connect(seconds)
+
+
+def another_connection(store: Any) -> dist.Store:
+    """For a second thread: a connection serves one call at a time. torch's type stubs lack this method."""
+    return store.clone()
 
 
 def roll_call(

@@ -25,7 +25,7 @@ from anygauge.job.schema import Job
 from anygauge.launch import cores, lighthouse, process
 from anygauge.launch.heartbeat import LONE_RANK, has_hung, heartbeat, longest_silence
 from anygauge.launch.launchers import Seat
-from anygauge.launch.meeting import listed, roll_call, seconds_to_arrive
+from anygauge.launch.meeting import another_connection, listed, roll_call, seconds_to_arrive
 from anygauge.launch.network import between_groups, on_interface
 from anygauge.launch.outcome import BEGUN, Outcome, explained
 from anygauge.parallel.world import World
@@ -161,7 +161,7 @@ def _give_up(message: str, store: dist.Store | None, supervised: bool) -> None:
     """Ends the process, because nothing can wake a thread that waits in a collective."""
     tells = store is None
     with suppress(dist.DistError):
-        tells = store is None or (Outcome("fault", message).post(store.clone()) and not supervised)
+        tells = store is None or (Outcome("fault", message).post(another_connection(store)) and not supervised)
     with suppress(OSError):
         if tells:
             print(f"Error: {message}", file=sys.stderr, flush=True)

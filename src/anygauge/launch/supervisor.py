@@ -22,7 +22,15 @@ from anygauge.job.errors import InputError, Interrupted, ToldElsewhere
 from anygauge.launch.children import Child
 from anygauge.launch.heartbeat import ITS_SUPERVISOR, has_hung, heartbeat, longest_silence
 from anygauge.launch.launchers import Seat
-from anygauge.launch.meeting import Address, listed, meeting, roll_call, seconds_to_arrive, wait_until
+from anygauge.launch.meeting import (
+    Address,
+    another_connection,
+    listed,
+    meeting,
+    roll_call,
+    seconds_to_arrive,
+    wait_until,
+)
 from anygauge.launch.outcome import BEGUN, Outcome, of_exit, of_signal
 from anygauge.training.preflight import Request
 from anygauge.training.reporter import Reporter
@@ -123,7 +131,7 @@ class _Supervisor:
         launch, unwatched = self.request.job.launch, self.seat.count == len(self.children) == 1
 
         def on_silence(_: int | None) -> None:
-            Outcome("fault", has_hung("Rank 0", launch)).post(store.clone())
+            Outcome("fault", has_hung("Rank 0", launch)).post(another_connection(store))
 
         with ExitStack() as stack:
             while (outcome := Outcome.read(store)) is None:
