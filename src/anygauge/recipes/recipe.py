@@ -168,9 +168,7 @@ def tiny(preset: str) -> Recipe:
     sizes = {"num_gpus_per_node": "auto", "mbs": 4, "limit_val_batches": 4, "limit_test_batches": 4}
     rates = {"optimizer.lr": 3e-3, "schedule.min_lr": 3e-4, "schedule.warmup_steps": 10, "train.precision": "auto"}
     finetuning = sizes | {"seq_length": 1024, "max_steps": 50, "mbs": 1}  # room for a SQuAD paragraph
-    return Recipe(
-        preset, defaults=sizes | {"seq_length": 128, "max_steps": 200}, finetuning_defaults=finetuning, settings=rates
-    )
+    return Recipe(preset, defaults=sizes | {"seq_length": 128}, finetuning_defaults=finetuning, settings=rates)
 
 
 def _ranks(nodes: int, procs: int, tensor: int, pipeline: int) -> dict[str, Any]:
