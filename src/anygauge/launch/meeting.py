@@ -1,11 +1,11 @@
 """Opens PyTorch's TCP store, through which a job's processes find each other, and waits on it."""
 
 import hashlib
-import itertools
 import os
 import socket
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ from anygauge.launch.network import LOOPBACK
 _PORTS = range(20000, 30000)  # below those that Linux hands out, and those of Kubernetes's services
 _LEAST_SECONDS_TO_ARRIVE = 300  # importing torch from a cold shared disk
 
-_calls = itertools.count()  # a launched script may train several times
+_calls: Counter[tuple[Seat, str]] = Counter()  # a launched script may train several times
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,8 @@ def seconds_to_arrive(timeout: float) -> float:
 @contextmanager
 def meeting(seat: Seat, output: str, seconds: float) -> Iterator[tuple[dist.Store, Address]]:
     """The first process serves. On one machine it takes any free port, and leaves the number in a file."""
-    call = next(_calls) if seat.count > 1 else 0
+    _calls[seat, output] += 1
+    call = _calls[seat, output]
     name = hashlib.sha256(os.fsencode(f"{seat.launch_id} {call} {Path(output).absolute()}")).hexdigest()[:24]
     host = LOOPBACK if seat.on_one_machine else str(seat.first_host)
     port = 0 if seat.count == 1 else given_port() or (0 if seat.on_one_machine else _PORTS[int(name, 16) % len(_PORTS)])
