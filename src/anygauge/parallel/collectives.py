@@ -1,6 +1,7 @@
 """Collectives on plain tensors, along the first dimension, and a way to make one the backward pass of another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -43,6 +44,15 @@ def all_to_all(x: Tensor, group: Group) -> Tensor:
     received = x.new_empty(x.shape)
     dist.all_to_all_single(received, x.contiguous(), group=group.handle)
     return received
+
+
+@contextmanager
+def as_one(tensors: list[Tensor], device: torch.device | None = None) -> Iterator[Tensor]:
+    """The tensors end to end, so that one collective serves them all. What it leaves there is copied back."""
+    flat = torch.cat([each.flatten() for each in tensors]).to(device)
+    yield flat
+    for each, values in zip(tensors, flat.split([each.numel() for each in tensors]), strict=True):
+        each.copy_(values.view_as(each))
 
 
 def paired(x: Tensor, group: Group, forward: Collective, backward: Collective) -> Tensor:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from anygauge.devices.device import widest_float
-from anygauge.parallel.collectives import all_reduce
+from anygauge.parallel.collectives import as_one
 from anygauge.parallel.mesh import Mesh
 from anygauge.parallel.placement import Piece, Placed, local
 
@@ -37,9 +38,8 @@ def squared_norm(gradients: list[Tensor], trained: Placed, mesh: Mesh, device: t
 
 def _sum_over(group: str, gradients: list[Tensor], trained: Placed, mesh: Mesh) -> None:
     if partial := _views(gradients, trained, lambda piece: group in piece.summed_over):
-        summed = all_reduce(torch.cat([each.flatten() for each in partial]), getattr(mesh, group))
-        for each, values in zip(partial, summed.split([each.numel() for each in partial]), strict=True):
-            each.copy_(values.view_as(each))
+        with as_one(partial) as flat:
+            dist.all_reduce(flat, group=getattr(mesh, group).handle)
 
 
 def _views(gradients: list[Tensor], trained: Placed, wanted: Callable[[Piece], bool]) -> list[Tensor]:

@@ -23,6 +23,7 @@ from torch import Tensor
 from anygauge.checkpoint.store import Progress
 from anygauge.job.errors import Fault, InputError
 from anygauge.job.launch_keys import LaunchSection
+from anygauge.parallel.collectives import as_one
 from anygauge.parallel.mesh import Group
 from anygauge.parallel.world import World
 from anygauge.training.reporter import Reporter
@@ -153,10 +154,8 @@ class TolerantGroups(Groups):
 
     def sum(self, tensors: list[Tensor]) -> bool:
         for bucket in _buckets(tensors) if self._alive > 1 else ():
-            flat = torch.cat([each.flatten() for each in bucket]).to(self._device)
-            self._manager.allreduce(flat, reduce_op=dist.ReduceOp.SUM).wait()
-            for each, values in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
-                each.copy_(values.view_as(each))
+            with as_one(bucket, self._device) as flat:
+                self._manager.allreduce(flat, reduce_op=dist.ReduceOp.SUM).wait()
         self._last_step = time.monotonic()
         return self._commit()
 
