@@ -21,7 +21,9 @@ from anygauge.cli.app import app
 from anygauge.data import packing
 from anygauge.data.datasets.indexed import write_indexed
 from anygauge.data.examples import as_segment
-from anygauge.job.schema import LoraSection, ModelSection, OptimizerSection, ParallelSection, TrainSection
+from anygauge.job.optimizer_keys import OptimizerSection
+from anygauge.job.schema import LoraSection, ModelSection, ParallelSection
+from anygauge.job.train_keys import TrainSection
 from anygauge.losses.supervised import Supervised
 from anygauge.memory.inventory import ParameterInventory
 from anygauge.memory.rank_memory import fullest_rank

@@ -13,7 +13,7 @@ from test_kernels import compare, device, dtype  # noqa: F401
 
 import anygauge
 from anygauge import InputError
-from anygauge.job.schema import OptimizerSection
+from anygauge.job.optimizer_keys import OptimizerSection
 from anygauge.kernels import dispatch
 from anygauge.kernels.activations import SWIGLU
 from anygauge.kernels.linear.grouped_linear import grouped_linear

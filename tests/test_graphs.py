@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 import anygauge
 from anygauge.devices import capture
 from anygauge.job.errors import StopTraining
-from anygauge.job.schema import OptimizerSection
+from anygauge.job.optimizer_keys import OptimizerSection
 from anygauge.kernels.attention import dense
 from anygauge.kernels.dispatch import Fast
 from anygauge.losses.supervised import Supervised

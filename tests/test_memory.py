@@ -14,7 +14,8 @@ from support import PeakBytes, load_ours, pack
 
 import anygauge
 from anygauge import InputError
-from anygauge.job.schema import LoraSection, ModelSection, ParallelSection, TrainSection
+from anygauge.job.schema import LoraSection, ModelSection, ParallelSection
+from anygauge.job.train_keys import TrainSection
 from anygauge.kernels import head_loss
 from anygauge.losses.supervised import Supervised
 from anygauge.memory import micro_batching

@@ -13,7 +13,7 @@ from transformers import AttentionInterface
 from transformers.models.cohere2 import modeling_cohere2
 
 import anygauge
-from anygauge.job.schema import TrainSection
+from anygauge.job.train_keys import TrainSection
 from anygauge.kernels.cases.attention import PackedAttentionCase
 from anygauge.models.hf import attention, comparison
 from anygauge.models.kv_cache import KVCache

@@ -17,8 +17,9 @@ import anygauge
 from anygauge import RunError
 from anygauge.checkpoint.store import Checkpoint, Progress
 from anygauge.devices import device as devices
+from anygauge.job.optimizer_keys import OptimizerSection
 from anygauge.job.schedule_keys import ScheduleSection
-from anygauge.job.schema import LaunchSection, OptimizerSection
+from anygauge.job.schema import LaunchSection
 from anygauge.kernels.attention import dense
 from anygauge.kernels.dispatch import Fast
 from anygauge.optim.adamw import AdamW

@@ -12,7 +12,8 @@ import torch
 from anygauge.devices.host_memory import free_host_memory
 from anygauge.devices.kinds import KINDS, DeviceKind
 from anygauge.job.errors import InputError
-from anygauge.job.schema import LaunchSection, Precision
+from anygauge.job.schema import LaunchSection
+from anygauge.job.train_keys import Precision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 FP8_CAPABILITY = (8, 9)

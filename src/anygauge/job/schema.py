@@ -4,10 +4,8 @@ from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
-    NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
@@ -16,11 +14,12 @@ from pydantic import (
 
 from anygauge.job.data_keys import DataSection
 from anygauge.job.launch_keys import LaunchSection, SubmitSection
+from anygauge.job.method_keys import DistillSection, GrpoSection
+from anygauge.job.optimizer_keys import OptimizerSection
 from anygauge.job.origin import Origin
 from anygauge.job.schedule_keys import ScheduleSection
-from anygauge.job.section import AutoRanks, Counts, Fraction, Interval, Ranks, Section, Text, split_commas
-
-MOST_EXAMPLES_IN_A_STEP = 10**6
+from anygauge.job.section import AutoRanks, Counts, Fraction, Ranks, Section, Text, split_commas
+from anygauge.job.train_keys import CheckpointSection, TrainSection
 
 
 def _all_or_names(value: Any) -> Any:
@@ -41,13 +40,6 @@ def _tokens(value: Any) -> Any:
     return value
 
 
-def _free_names(metrics: list[str]) -> list[str]:
-    if taken := {"loss", "perplexity", "rows", "tokens"}.intersection(metrics):
-        raise ValueError(f"{min(taken)} is always reported, and is no task metric: leave it out")
-    return metrics
-
-
-Precision = Literal["auto", "fp32", "bf16", "fp16", "fp8"]
 Recompute = Literal["none", "selective", "full"]
 
 
@@ -85,95 +77,6 @@ class LoraSection(Section):
     """Modules to train in full, by the end of their name, such as `embed_tokens,lm_head,norm`."""
     adapter: Text | None = None
     """A PEFT adapter to continue: a run folder, a folder or a hub id. It supplies the keys above."""
-
-
-class OptimizerSection(Section):
-    kind: Literal["adamw"] = "adamw"
-    """The optimizer."""
-    lr: NonNegativeFloat = 1e-4
-    """The peak learning rate."""
-    betas: Annotated[tuple[Fraction, Fraction], BeforeValidator(split_commas)] = (0.9, 0.999)
-    """Decay rates of the two moments."""
-    eps: PositiveFloat = 1e-8
-    """Added to the denominator of the update."""
-    weight_decay: NonNegativeFloat = 0.0
-    """Decoupled weight decay."""
-    decay_norms: bool = False
-    """Decay norms, biases and the other vectors too, and not only the matrices."""
-    clip_norm: NonNegativeFloat | None = 1.0
-    """The largest gradient norm. `0` or `null` switches clipping off."""
-
-
-class TrainSection(Section):
-    batch_size: PositiveInt = 32
-    """Examples per optimizer step, over all ranks."""
-    ramp_start: PositiveInt | None = None
-    """Start at this batch size, and rise to `train.batch_size`."""
-    ramp_increment: PositiveInt | None = None
-    """What each rise adds. Default: `train.ramp_start`."""
-    ramp_examples: PositiveInt | None = None
-    """The examples over which the batch size rises."""
-    steps: PositiveInt | None = None
-    """Optimizer steps. When set, it wins over `train.examples` and `train.epochs`."""
-    examples: Annotated[int, Field(gt=0, lt=2**62)] | None = None
-    """Take the whole steps that this many examples fill. When set, it wins over `train.epochs`."""
-    epochs: Annotated[float, Field(gt=0, le=1e12)] = 1
-    """Passes over the data. May be fractional."""
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Fixes the order of rows, the held-out split, new weights and dropout."""
-    precision: Precision = "auto"
-    """The type to compute in. `auto` is the device's fastest, but never `fp8`. Trained weights stay in fp32."""
-    log_every: Interval | Literal["epoch"] = 1
-    """Steps between lines of `metrics.jsonl`. Like the other intervals, below 1 it is a fraction of the run."""
-    eval_every: Interval | Literal["epoch"] | None = None
-    """Steps between evaluations. Held-out data is always evaluated before the first step and after the last."""
-    eval_batches: PositiveInt | None = None
-    """Evaluate only this many batches of each held-out set."""
-    test_batches: PositiveInt | None = None
-    """Evaluate only this many batches of each test set."""
-    metrics: Annotated[list[Text], BeforeValidator(split_commas), AfterValidator(_free_names)] = []
-    """[Task metrics](evaluating.md#task-metrics) on answers that each evaluation generates, such as `exact_match`."""
-    max_answer_tokens: PositiveInt | None = None
-    """The longest of those answers. Default: twice the longest expected answer, and at least 32."""
-    best_metric: Text = "loss"
-    """What the next two keys follow: the held-out `loss`, or one of `train.metrics`."""
-    keep_best: bool = False
-    """Make `model/` the best evaluated step, instead of the last step."""
-    patience: PositiveInt | None = None
-    """Stop early, after this many evaluations in a row that are no better than the best."""
-    wandb_project: Text | None = None
-    """Also log to this Weights & Biases project. It needs the `wandb` extra."""
-    wandb_name: Text | None = None
-    """The run's name there. Default: the last part of `output`."""
-    profile_steps: Counts = []
-    """Steps of which every rank writes a profiler trace, into `traces/`."""
-    balance_bias_rate: NonNegativeFloat | None = None
-    """What a step moves each expert's bias by, towards an even load. Default: 0.001 for new weights, else 0."""
-    balance_loss_weight: NonNegativeFloat | None = None
-    """The weight of a per-example balancing loss. Default: 0.001 for new weights with no such bias, else 0."""
-    indexer: Literal["sparse", "warmup", "frozen"] = "sparse"
-    """How sparse attention's indexer learns: beside the model, alone under dense attention, or not at all."""
-    dpo_beta: PositiveFloat = 0.1
-    """For pairs of answers: how closely DPO keeps to the reference model."""
-    dpo_reference: Literal["start", "base"] = "start"
-    """That reference: the model that the run starts from, or with `lora.adapter` the base model without it."""
-    mtp_weight: NonNegativeFloat = 0.0
-    """The weight of the multi-token prediction loss. At 0 those layers are neither loaded nor saved."""
-
-    @model_validator(mode="after")
-    def _ramp_rises(self) -> Self:
-        if (self.ramp_start or 0) > self.batch_size:
-            raise ValueError("train.ramp_start is above train.batch_size: lower it")
-        if self.ramp_start and self.batch_size > MOST_EXAMPLES_IN_A_STEP:
-            raise ValueError(f"a step takes at most {MOST_EXAMPLES_IN_A_STEP:,} examples: lower train.batch_size")
-        return self
-
-
-class CheckpointSection(Section):
-    every: Interval | Literal["epoch"] | None = None
-    """Steps between checkpoints. The last step is always saved, and so is a run that a signal stops."""
-    keep: PositiveInt | Literal["all"] = 2
-    """How many of the latest checkpoints stay on disk."""
 
 
 class ParallelSection(Section):
@@ -231,6 +134,8 @@ class Job(Section):
     optimizer: OptimizerSection = OptimizerSection()
     schedule: ScheduleSection = ScheduleSection()
     train: TrainSection = TrainSection()
+    grpo: GrpoSection = GrpoSection()
+    distill: DistillSection = DistillSection()
     checkpoint: CheckpointSection = CheckpointSection()
     parallel: ParallelSection = ParallelSection()
     launch: LaunchSection = LaunchSection()
@@ -288,6 +193,8 @@ SECTIONS: dict[str, type[Section]] = {
     "optimizer": OptimizerSection,
     "schedule": ScheduleSection,
     "train": TrainSection,
+    "grpo": GrpoSection,
+    "distill": DistillSection,
     "checkpoint": CheckpointSection,
     "parallel": ParallelSection,
     "launch": LaunchSection,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from anygauge.job.schema import TrainSection
+from anygauge.job.train_keys import TrainSection
 from anygauge.losses.dpo import DPO
 from anygauge.losses.supervised import Supervised
 from anygauge.models.loss import Loss

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from anygauge.job.errors import InputError
-from anygauge.job.schema import TrainSection
+from anygauge.job.train_keys import TrainSection
 from anygauge.losses.pairwise import PairwiseLoss
 from anygauge.models.pack import Pack
 from anygauge.models.spec import ModelSpec

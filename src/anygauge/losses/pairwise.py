@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from torch import Tensor
 
 from anygauge.job.errors import InputError
-from anygauge.job.schema import TrainSection
+from anygauge.job.train_keys import TrainSection
 from anygauge.models.loss import Head
 from anygauge.models.objective import LossContext
 from anygauge.models.pack import Batch, Pack

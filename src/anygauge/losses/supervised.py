@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from torch import Tensor
 
-from anygauge.job.schema import TrainSection
+from anygauge.job.train_keys import TrainSection
 from anygauge.models.loss import Head
 from anygauge.models.objective import LossContext
 from anygauge.models.pack import Batch, Pack

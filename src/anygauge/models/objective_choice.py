@@ -1,7 +1,7 @@
 """Settles the job's keys for balancing, the indexer and multi-token prediction, and refuses those that can't apply."""
 
 from anygauge.job.errors import InputError
-from anygauge.job.schema import TrainSection
+from anygauge.job.train_keys import TrainSection
 from anygauge.models.families import Family
 from anygauge.models.layers.mla import MLAConfig
 from anygauge.models.layers.moe import MoEConfig

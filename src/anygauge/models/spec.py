@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from anygauge.job.documents import read_json_object
 from anygauge.job.errors import InputError
-from anygauge.job.schema import LoraSection, ModelSection, TrainSection
+from anygauge.job.schema import LoraSection, ModelSection
+from anygauge.job.train_keys import TrainSection
 from anygauge.models.added_tokens import PER_LAYER_TABLE, AddedTokens
 from anygauge.models.config import ModelConfig, WeightNames
 from anygauge.models.decoder import Decoder

@@ -6,7 +6,7 @@ weight -= lr * (decay * weight + mean / (sqrt(square) + eps)), with both average
 import torch
 from torch import Tensor, nn
 
-from anygauge.job.schema import OptimizerSection
+from anygauge.job.optimizer_keys import OptimizerSection
 from anygauge.kernels import dispatch
 from anygauge.kernels.dispatch import Fast
 from anygauge.optim.optimizer import Optimizer, Update

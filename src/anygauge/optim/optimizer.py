@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from anygauge.checkpoint.store import WEIGHTS, Tensors
-from anygauge.job.schema import OptimizerSection
+from anygauge.job.optimizer_keys import OptimizerSection
 from anygauge.parallel.mesh import Mesh
 from anygauge.parallel.placement import Placement, local, trained_parameters, trained_state
 

@@ -14,7 +14,8 @@ from anygauge.job.errors import InputError
 from anygauge.job.launch_keys import LaunchSection
 from anygauge.job.load import build_job
 from anygauge.job.places import PathLike
-from anygauge.job.schema import Job, ModelSection, ParallelSection, TrainSection
+from anygauge.job.schema import Job, ModelSection, ParallelSection
+from anygauge.job.train_keys import TrainSection
 
 T = TypeVar("T")
 

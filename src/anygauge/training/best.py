@@ -3,7 +3,7 @@
 import math
 
 from anygauge.checkpoint.store import Progress
-from anygauge.job.schema import TrainSection
+from anygauge.job.train_keys import TrainSection
 from anygauge.training.reporting.metrics import Line
 
 

@@ -8,7 +8,8 @@ from anygauge.data.datasets.windows import Windows
 from anygauge.data.examples import Examples
 from anygauge.job.errors import InputError
 from anygauge.job.hashes import content_hashes, known_hashes
-from anygauge.job.schema import MOST_EXAMPLES_IN_A_STEP, Job
+from anygauge.job.schema import Job
+from anygauge.job.train_keys import MOST_EXAMPLES_IN_A_STEP
 from anygauge.job.user_code import UserCode
 from anygauge.kernels.linear import nf4
 from anygauge.metrics import find_metrics

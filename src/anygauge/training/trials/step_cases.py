@@ -11,7 +11,8 @@ from torch import Tensor
 from anygauge.data.examples import as_segment
 from anygauge.data.packing import pack
 from anygauge.devices import capture
-from anygauge.job.schema import LoraSection, OptimizerSection
+from anygauge.job.optimizer_keys import OptimizerSection
+from anygauge.job.schema import LoraSection
 from anygauge.kernels import dispatch
 from anygauge.kernels.cases.case import FP32_TOLERANCE, Case, CaseRun, Draw, Results
 from anygauge.kernels.dispatch import Fast
