@@ -283,7 +283,6 @@ def test_a_blank_preset_names_the_sizes_that_it_lacks(preset):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"num_experts": 4}, "experts are SwiGLU without biases"),
         (MIXTURE | {"moe_layer_freq": [1]}, "a 0 or a 1 for each layer"),
         (ROPE | {"partial_rotary_factor": 0.01}, "nothing of a head to rotate"),
         ({"hidden_dropout": 1}, "model.overrides.hidden_dropout"),

@@ -47,7 +47,8 @@ class Gpt(PartialRotary):
     scoring_func: Literal["softmax", "sigmoid"] = "softmax"
     norm_topk_prob: bool = True
     routed_scaling_factor: PositiveFloat = 1.0
-    expert_bias: bool = False
+    expert_bias: bool = False  # it sways the choice of experts. The experts' own biases follow mlp_bias
+    router_bias: bool = False
 
     _unjoined: dict[str, Tensor] = PrivateAttr(default_factory=dict)
 
@@ -66,8 +67,6 @@ class Gpt(PartialRotary):
     def _options_fit(self) -> Self:
         if not self.num_experts:
             return self
-        if self._dense_mlp != MLPConfig(self.intermediate_size):
-            raise ValueError("experts are SwiGLU without biases, so they need hidden_act=silu and mlp_bias=false")
         if isinstance(self.moe_layer_freq, list) and len(self.moe_layer_freq) < self.num_hidden_layers:
             raise ValueError("as a list, moe_layer_freq needs a 0 or a 1 for each layer")
         return self
@@ -104,10 +103,12 @@ class Gpt(PartialRotary):
         if not self.num_experts or not (every[layer] if isinstance(every, list) else layer % every == 0):
             return self._dense_mlp
         choice = (self.num_experts, self.num_experts_per_tok, self.scoring_func, self.norm_topk_prob)
-        routing = Routing(*choice, self.routed_scaling_factor, has_bias=self.expert_bias)
-        width = self.moe_intermediate_size or self.intermediate_size
-        shared_expert = MLPConfig(shared, name="mlp.shared_experts") if shared else None
-        return MoEConfig(routing, MLPConfig(width, name="mlp.experts"), shared_expert)
+        routing = Routing(
+            *choice, self.routed_scaling_factor, has_bias=self.expert_bias, has_logit_bias=self.router_bias
+        )
+        width, dense = self.moe_intermediate_size or self.intermediate_size, self._dense_mlp
+        shared_expert = replace(dense, width=shared, name="mlp.shared_experts") if shared else None
+        return MoEConfig(routing, replace(dense, width=width, name="mlp.experts"), shared_expert)
 
     def exported_config(self, config_json: dict[str, Any], config: ModelConfig) -> dict[str, Any]:
         config_json = super().exported_config(config_json, config)
