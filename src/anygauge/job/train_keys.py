@@ -75,6 +75,8 @@ class TrainSection(Section):
     """What a step moves each expert's bias by, towards an even load. Default: 0.001 for new weights, else 0."""
     balance_loss_weight: NonNegativeFloat | None = None
     """The weight of a per-example balancing loss. Default: 0.001 for new weights with no such bias, else 0."""
+    sinkhorn_routing: bool = False
+    """In training, choose experts by [Sinkhorn's balancing](experts.md#sinkhorn-routing) of each example's tokens."""
     indexer: Literal["sparse", "warmup", "frozen"] = "sparse"
     """How sparse attention's indexer learns: beside the model, alone under dense attention, or not at all."""
     dpo_beta: PositiveFloat = 0.1
