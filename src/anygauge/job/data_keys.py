@@ -1,6 +1,7 @@
 """The keys that say what a job trains on."""
 
 import datetime
+import itertools
 import json
 import os
 import shlex
@@ -11,8 +12,8 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
     ValidationError,
     model_validator,
@@ -112,14 +113,40 @@ Sources = Annotated[
 ]
 
 
+def _not_all_zero(weights: list[float]) -> list[float]:
+    if not any(weights):
+        raise ValueError("at least one weight should be greater than 0")
+    return weights
+
+
+Weights = Annotated[list[NonNegativeFloat], BeforeValidator(split_commas), AfterValidator(_not_all_zero)]
+
+
+class MixturePhase(Section):
+    after_step: PositiveInt
+    weights: Weights
+
+
+def _checked_phases(value: Any) -> Any:
+    phases = [value] if isinstance(value, dict) else value
+    for each in phases if isinstance(phases, list) else [None]:
+        if not isinstance(each, MixturePhase) and not (
+            isinstance(each, dict) and each.keys() == {"after_step", "weights"}
+        ):
+            raise ValueError("write each phase as {after_step: 1000, weights: [0.5, 0.5]}")
+    return phases
+
+
 class DataSection(Section):
     train: Sources
     """A file, folder or glob, a hub data set, the prefix of a `.bin` and `.idx` pair, `mock`, or a list of these.
 
     In place of a name, `{source: NAME}` may have its own `columns`, `roles` and `max_rows`, and a hub data set's
     [`config`, `split` and `revision`](data.md#hub-data-sets). In Python it may also be [the rows](python.md#data)."""
-    weights: Annotated[list[PositiveFloat], BeforeValidator(split_commas)] | None = None
+    weights: Weights | None = None
     """Each source's share of the examples, one number for each entry of `data.train`. Default: its size."""
+    phases: Annotated[list[MixturePhase], BeforeValidator(_checked_phases)] = []
+    """[Later mixtures](steering.md#changing-the-mixture), each as `{after_step: 1000, weights: [0.5, 0.5]}`."""
     val: Sources | None = None
     """Held-out data, given like `data.train`."""
     val_size: NonNegativeInt | Fraction = 0
@@ -216,4 +243,11 @@ class DataSection(Section):
         sources = len(self.entries("train"))
         if self.weights is not None and len(self.weights) != sources:
             raise ValueError(f"data.weights has {len(self.weights)} numbers, but data.train has {sources} sources")
+        for phase in self.phases:
+            if len(phase.weights) != sources:
+                raise ValueError(
+                    f"one of data.phases has {len(phase.weights)} weights, but data.train {sources} sources"
+                )
+        if any(one.after_step >= other.after_step for one, other in itertools.pairwise(self.phases)):
+            raise ValueError("each of data.phases needs a later after_step than the one before")
         return self

@@ -1,6 +1,8 @@
 """The keys of `train` and `checkpoint`."""
 
-from typing import Annotated, Literal, Self
+import re
+from decimal import Decimal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -13,6 +15,7 @@ from pydantic import (
 )
 
 from anygauge.job.section import Counts, Interval, Section, Text, split_commas
+from anygauge.job.step_ranges import StepRanges
 
 MOST_EXAMPLES_IN_A_STEP = 10**6
 
@@ -21,6 +24,13 @@ def _free_names(metrics: list[str]) -> list[str]:
     if taken := {"loss", "perplexity", "rows", "tokens"}.intersection(metrics):
         raise ValueError(f"{min(taken)} is always reported, and is no task metric: leave it out")
     return metrics
+
+
+def _spelled_out(value: Any) -> Any:
+    """1.5T, 300B, 20M, 64K or 3e11."""
+    if isinstance(value, str) and (found := re.fullmatch(r"(?i)([0-9]+(?:\.[0-9]+)?(?:e[0-9]{1,2})?)([KMBT]?)", value)):
+        return int(Decimal(found[1]) * 1000 ** ["", *"KMBT"].index(found[2].upper()))
+    return value
 
 
 Precision = Literal["auto", "fp32", "bf16", "fp16", "fp8"]
@@ -38,17 +48,27 @@ class TrainSection(Section):
     ramp_examples: PositiveInt | None = None
     """The examples over which the batch size rises."""
     steps: PositiveInt | None = None
-    """Optimizer steps. When set, it wins over `train.examples` and `train.epochs`."""
+    """Optimizer steps. When set, it wins over the next three keys."""
+    tokens: Annotated[Annotated[int, Field(gt=0, lt=2**62)] | None, BeforeValidator(_spelled_out)] = None
+    """Take the whole steps that this many tokens fill, such as `300B`. When set, it wins over the next two keys."""
     examples: Annotated[int, Field(gt=0, lt=2**62)] | None = None
     """Take the whole steps that this many examples fill. When set, it wins over `train.epochs`."""
     epochs: Annotated[float, Field(gt=0, le=1e12)] = 1
     """Passes over the data. May be fractional."""
+    skip_steps: StepRanges = []
+    """[Steps whose data is passed over](steering.md#rewinding), such as `7,120-125`. They count, and change nothing."""
+    spike_sigmas: PositiveFloat | None = None
+    """[Rewind](steering.md#rewinding-after-a-spike) when a loss is this many deviations above the last 128 steps'."""
+    spike_skip: PositiveInt = 10
+    """How many steps such a rewind skips: that of the spike, and those before it."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Fixes the order of rows, the held-out split, new weights and dropout."""
     precision: Precision = "auto"
     """The type to compute in. `auto` is the device's fastest, but never `fp8`. Trained weights stay in fp32."""
     log_every: Interval | Literal["epoch"] = 1
     """Steps between lines of `metrics.jsonl`. Like the other intervals, below 1 it is a fraction of the run."""
+    log_layers_every: Interval | None = None
+    """Steps between lines that also have [each layer's norms](steering.md#diagnostics): gradient, weight and update."""
     eval_every: Interval | Literal["epoch"] | None = None
     """Steps between evaluations. Held-out data is always evaluated before the first step and after the last."""
     eval_batches: PositiveInt | None = None
@@ -116,3 +136,7 @@ class CheckpointSection(Section):
     """Steps between checkpoints. The last step is always saved, and so is a run that a signal stops."""
     keep: PositiveInt | Literal["all"] = 2
     """How many of the latest checkpoints stay on disk."""
+    milestones: Counts = []
+    """Steps that are saved, and that `checkpoint.keep` never deletes."""
+    milestone_every: Interval | None = None
+    """Steps between further milestones."""
