@@ -1,0 +1,178 @@
+"""Counts the jobs in other projects' checkouts that `anygauge convert` takes with no options, and why the rest fail.
+
+    python benchmarks/coverage.py CHECKOUT ... [--list]
+
+Nothing in a checkout is run, and the network is not used. What a file is follows from the rules below, and not from
+anygauge's own opinion of it. Each of these is one job, whatever it trains:
+
+    Megatron        A shell script that starts a Python program named *train* or *tune* with Megatron's flags; a
+                    model_config.yaml of Megatron's functional tests, but for those of inference; a file for --yaml-cfg
+    torchtitan      A TOML file with [model] and [training]; each public function of a config_registry.py
+    LLaMA-Factory   A YAML file with model_name_or_path and stage; one with model and train_dataset (v1); a shell script
+                    that passes --model_name_or_path and --stage
+    TRL             A YAML file with model_name_or_path and dataset_name, datasets, dataset_mixer or dataset_mixture
+    Axolotl         A YAML file with base_model and datasets or pretraining_dataset
+
+A script counts once, by its first such command, and copies of a job in one checkout count once. A script is left out,
+and counted as `unread`, if all that is wrong is a value that comes from its arguments or from a command's output.
+The exit status is 1 if a job crashed.
+"""
+
+import argparse
+import ast
+import contextlib
+import os
+import re
+import sys
+import tomllib
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+from shell_commands import UNKNOWN, commands
+
+from anygauge import loader
+from anygauge.job.errors import InputError
+
+VERDICTS = ("converts", "refused", "crashed", "unread")
+_TRAINING_PROGRAM = re.compile(r"(.*/)?\w*(train|tune)\w*\.py")
+_TRL_DATA = {"dataset_name", "datasets", "dataset_mixer", "dataset_mixture"}
+_NOT_A_REASON = re.compile(r"This job can't run|If they have no|The file was read|.*--ignore-unknown")
+
+
+class Found(NamedTuple):
+    format: str
+    name: str
+    file: Path | None = None
+    flags: tuple[str, ...] = ()
+    dialect: str | None = None
+
+
+def jobs_in(checkout: Path) -> Iterator[Found]:
+    readers = {".sh": _script, ".slurm": _script, ".sbatch": _script, ".yaml": _yaml, ".yml": _yaml, ".toml": _toml}
+    seen = set()
+    for path in sorted(checkout.rglob("*")):
+        reader = _registry if path.name == "config_registry.py" else readers.get(path.suffix)
+        for job in reader(path) if reader and path.is_file() else ():
+            if (content := job.flags or path.read_bytes()) not in seen:
+                seen.add(content)
+                yield job
+
+
+def _script(path: Path) -> Iterator[Found]:
+    for command in commands(path):
+        starts = (place for place, word in enumerate(command) if _TRAINING_PROGRAM.fullmatch(word) or word == "train")
+        words = command[next(starts, len(command)) + 1 :]
+        words = words[: next((place for place, word in enumerate(words) if re.match(r"\d?[<>]", word)), None)]
+        # An unset variable among the flags is empty. Only as a flag's first value is it missed.
+        words = [
+            word for last, word in zip(["", *words], words, strict=False) if word != UNKNOWN or last.startswith("--")
+        ]
+        names = {word.partition("=")[0] for word in words}
+        if "--micro-batch-size" in names and names & {"--num-layers", "--encoder-num-layers", "--seq-length"}:
+            yield Found("Megatron", str(path), None, tuple(words), "megatron")
+            return
+        if {"--model_name_or_path", "--stage"} <= names:
+            yield Found("LLaMA-Factory", str(path), None, tuple(words), "llamafactory")
+            return
+
+
+def _yaml(path: Path) -> Iterator[Found]:
+    try:
+        document = yaml.load(path.read_bytes(), yaml.CSafeLoader)
+    except yaml.YAMLError:
+        return
+    keys = set(document) if isinstance(document, dict) else set()
+    if keys and "--micro-batch-size" in (document.get("MODEL_ARGS") or ()) and document.get("MODE") != "inference":
+        yield Found("Megatron", str(path), None, tuple(_test_flags(document["MODEL_ARGS"])), "megatron")
+    elif {"language_model", "model_parallel"} <= keys:
+        yield Found("Megatron", str(path), path)
+    elif {"model_name_or_path", "stage"} <= keys:
+        yield Found("LLaMA-Factory", str(path), path)
+    elif {"model", "train_dataset"} <= keys:
+        yield Found("LLaMA-Factory v1", str(path), path)
+    elif "model_name_or_path" in keys and keys & _TRL_DATA:
+        yield Found("TRL", str(path), path)
+    elif "base_model" in keys and keys & {"datasets", "pretraining_dataset"}:
+        yield Found("Axolotl", str(path), path)
+
+
+def _test_flags(arguments: dict) -> Iterator[str]:
+    """As Megatron's _run_training.sh makes them."""
+    for flag, value in arguments.items():
+        yield flag
+        if isinstance(value, list):
+            yield from map(str, value)
+        elif re.fullmatch(r"\[[^]]+\]", str(value)):
+            yield from value[1:-1].split()
+        elif value not in (None, "true") and value is not True:
+            yield re.sub(r"\$\{\w+\}", UNKNOWN, str(value))
+
+
+def _toml(path: Path) -> Iterator[Found]:
+    with contextlib.suppress(tomllib.TOMLDecodeError):
+        if {"model", "training"} <= set(tomllib.loads(path.read_text(errors="replace"))):
+            yield Found("torchtitan TOML", str(path), path)
+
+
+def _registry(path: Path) -> Iterator[Found]:
+    for node in ast.parse(path.read_bytes()).body:
+        if isinstance(node, ast.FunctionDef) and not node.name.startswith("_"):
+            flags = ("--module", str(path), "--config", node.name)
+            yield Found("torchtitan Python", f"{path}:{node.name}", None, flags, "torchtitan")
+
+
+def judged(job: Found) -> tuple[str, list[str]]:
+    """The verdict, and the lines that say why."""
+    try:
+        loader.read(job.file, job.flags, job.dialect, False)
+    except InputError as error:
+        lines = [line.strip() for line in str(error).splitlines() if not _NOT_A_REASON.match(line)] or [str(error)]
+        own = [line for line in lines if f"={UNKNOWN}" not in line]
+        return ("refused", own) if own or job.file else ("unread", lines)
+    except Exception:
+        return "crashed", traceback.format_exc().splitlines()
+    return "converts", []
+
+
+def _reason(line: str) -> str:
+    """Without the job's own values, so that the same reason is counted together."""
+    if line.startswith("Unknown key"):
+        return "unknown keys"
+    return re.sub(r"^([\w.]+)=.*?: ", r"\1: ", line)[:110]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("checkouts", nargs="+", type=Path)
+    parser.add_argument("--list", action="store_true", help="print every job's verdict, with all of its reasons")
+    parser.add_argument("--reasons", type=int, default=10, help="how many to print for each format")
+    options = parser.parse_args()
+    if absent := [each for each in options.checkouts if not each.is_dir()]:
+        parser.error(f"{absent[0]} is not a folder")
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    counts, reasons = defaultdict(Counter), defaultdict(Counter)
+    for checkout in [each.resolve() for each in options.checkouts]:
+        with contextlib.chdir(checkout):  # jobs name their side files from there
+            for job in jobs_in(Path()):
+                verdict, lines = judged(job)
+                for row in ((job.format, checkout.name), (job.format, "~all"), ("~all", "~all")):
+                    counts[row][verdict] += 1
+                reasons[job.format].update(set(map(_reason, lines)) if verdict == "refused" else ())
+                if options.list or verdict == "crashed":
+                    print("\n    ".join([f"{verdict} {checkout.name}/{job.name}", *lines]))
+    print(f"\n{'':56}{'share':>6}", *(f"{name:>9}" for name in VERDICTS))
+    for (kind, checkout), count in sorted(counts.items()):
+        share = count["converts"] / max(count.total() - count["unread"], 1)
+        print(f"{kind.strip('~'):20}{checkout.strip('~'):36}{share:6.0%}", *(f"{count[name]:9}" for name in VERDICTS))
+    for kind, count in sorted(reasons.items()):
+        print(f"\n{kind}: the jobs that each reason stops. A job may have several")
+        print("\n".join(f"{jobs:5}  {reason}" for reason, jobs in count.most_common(options.reasons)))
+    return int(counts["~all", "~all"]["crashed"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
