@@ -47,7 +47,7 @@ CONVERSATION = read_row({"messages": CHAT, "tools": TOOLS})[1]
 def folder(tmp_path_factory):
     folder = support.save_tokenizer(tmp_path_factory.mktemp("tokenizer"), WITH_TOOLS, eos_token="<|endoftext|>")
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    backend.add_special_tokens(["<|eot_id|>", "<|eom_id|>", "<|EOT|>", "<reserved_102>", "<reserved_103>"])
+    backend.add_special_tokens(["<|eom_id|>", *(token for style in STYLES.values() for token in style.needs)])
     backend.save(str(folder / "tokenizer.json"))
     return folder
 

@@ -5,7 +5,6 @@ Servers tokenize the text whole, so it spells out the spaces that SentencePiece 
 
 import itertools
 
-from anygauge.data.formats.conversation import END_THINK, THINK
 from anygauge.data.templates.jinja import literal
 from anygauge.data.templates.styles import CONTENT, Style, StyleParts
 from anygauge.data.templates.tokenizer import Tokenizer
@@ -35,7 +34,8 @@ def style_jinja(style: Style, tokenizer: Tokenizer, thinking: bool) -> str:
     def question(before: StyleParts, parts: StyleParts) -> str:
         return turn(before, parts) + (turn(parts, empty_thought) if style.reasons and not thinking else "")
 
-    empty_thought, tools = (THINK + END_THINK,), style.tools
+    empty_thought, tools = (style.empty_thought,), style.tools
+    start, end = style.thought
     offer = _branch({"tools": tools.offer}) if tools else ""
     opening = (
         '{% set system %}{{ messages[0]["content"] if messages[0]["role"] == "system" else '
@@ -50,14 +50,15 @@ def style_jinja(style: Style, tokenizer: Tokenizer, thinking: bool) -> str:
     asked = empty_thought if style.reasons and not thinking else style.user
     answer, thought = (
         turn(asked, style.assistant),
-        f"{literal(THINK)} + message.reasoning_content + {literal(END_THINK)}",
+        f"{literal(start)} + message.reasoning_content + {literal(end)}",
     )
     if thinking:
         reasoning = _branch({"message.reasoning_content": "{% set content = " + thought + " + content %}"})
     else:
-        reasoning = "{% set content = content.split(" + literal(END_THINK) + ')[-1].lstrip("\\n") %}'
+        reasoning = "{% set content = content.split(" + literal(end) + ')[-1].lstrip("\\n") %}'
     if style.reasons and thinking:
-        reasoning += _branch({'"<think>" not in content and "</think>" not in content': turn(asked, empty_thought)})
+        lacks_it = " and ".join(f"{literal(each.strip())} not in content" for each in style.thought)
+        reasoning += _branch({lacks_it: turn(asked, empty_thought)})
     roles = {
         "loop.first": _branch({"system": with_system}, question(style.prefix, style.user)),
         'message["role"] == "user"': question(style.assistant, style.user),

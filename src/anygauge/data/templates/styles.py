@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from anygauge.data.templates.tool_formats import LLAMA3, MISTRAL, QWEN, REACT, ToolFormat
+from anygauge.data.formats.conversation import END_THINK, THINK
+from anygauge.data.templates.tool_formats import LLAMA3, MISTRAL, QWEN, QWEN3_5, REACT, ToolFormat
 
 CONTENT, BOS, EOS = "{content}", "{bos}", "{eos}"
 ALPACA_OPENING = (
@@ -29,6 +30,19 @@ class Style:
     system_in_question: bool = False
     ends_once: bool = False  # only the last answer is followed by EOS, though each is taught to predict it
     reasons: bool = False  # an answer without reasoning gets an empty block of it
+    thought: StyleParts = (THINK, END_THINK)  # what stands before and after the reasoning
+    opens_empty_thought: bool = True  # or that block is only its end
+
+    @property
+    def empty_thought(self) -> str:
+        return self.thought[0] * self.opens_empty_thought + self.thought[1]
+
+
+def _closed_by(end: str, system: str, user: str, assistant: str, after: str = "") -> Style:
+    """Each turn opens with its role's marker, and closes with `end`."""
+    closed = CONTENT + end + after
+    asks = user + closed + assistant
+    return Style((asks,), (closed,), (system + closed,), needs=(end,), end=end, end_becomes_eos=True)
 
 
 _CHATML = Style(
@@ -61,6 +75,27 @@ _MINISTRAL = Style(
     result=('[TOOL_RESULTS]{"content": {content}}[/TOOL_RESULTS]',),
     tools=MISTRAL,
     system_in_question=True,
+)
+_GEMMA = replace(
+    _closed_by("<end_of_turn>", "", "<start_of_turn>user\n", "<start_of_turn>model\n", "\n"),
+    prefix=(BOS,),
+    system=("{content}\n\n",),
+    result=("<start_of_turn>tool\n{content}<end_of_turn>\n<start_of_turn>model\n",),
+    system_in_question=True,
+)
+_GLM4 = Style(
+    prefix=("[gMASK]<sop>",),
+    system=("<|system|>\n{content}",),
+    user=("<|user|>\n{content}<|assistant|>",),
+    assistant=("\n{content}",),
+    tools=None,
+    needs=("<|user|>", "<|assistant|>"),
+    ends_once=True,
+)
+_GRANITE_ROLE = "<|start_of_role|>{}<|end_of_role|>"
+_GRANITE = replace(
+    _closed_by("<|end_of_text|>", *map(_GRANITE_ROLE.format, ("system", "user", "assistant")), after="\n"),
+    end_becomes_eos=False,
 )
 
 STYLES = {
@@ -99,6 +134,35 @@ STYLES = {
         end="<|EOT|>",
     ),
     "deepseekr1": replace(_DEEPSEEK3, reasons=True),
+    "gemma": _GEMMA,
+    "gemma2": replace(_GEMMA, end_becomes_eos=False, ends_once=True),
+    "gemma4": replace(
+        _closed_by("<turn|>", "<|turn>system\n<|think|>", "<|turn>user\n", "<|turn>model\n", "\n"),
+        prefix=(BOS,),
+        tools=None,
+        default_system="You are a helpful assistant.",
+        reasons=True,
+        thought=("<|channel>thought\n", "<channel|>"),
+    ),
+    "glm4": _GLM4,
+    "glm4_7": replace(_GLM4, reasons=True, thought=("<think>", "</think>"), opens_empty_thought=False),
+    "glm4_moe": replace(_GLM4, reasons=True),
+    "gpt_oss": Style(
+        system=("<|start|>system<|message|>{content}<|end|>",),
+        user=("<|start|>user<|message|>{content}<|end|><|start|>assistant",),
+        assistant=(CONTENT,),
+        default_system="You are ChatGPT, a large language model trained by OpenAI.",
+        needs=("<|start|>", "<|message|>", "<|end|>"),
+        ends_once=True,
+        reasons=True,
+        thought=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+    ),
+    "granite3": _GRANITE,
+    "granite4": replace(
+        _GRANITE,
+        result=(_GRANITE_ROLE.format("tool") + "{content}<|end_of_text|>\n<|start_of_role|>assistant\n",),
+        default_system="You are Granite, developed by IBM. You are a helpful AI assistant.",
+    ),
     "llama2": _LLAMA2,
     "llama2_zh": replace(_LLAMA2, default_system="You are a helpful assistant. 你是一个乐于助人的助手。"),
     "llama3": Style(
@@ -124,8 +188,18 @@ STYLES = {
     "mistral_small": replace(
         _MINISTRAL, system=("[SYSTEM_PROMPT]{content}[/SYSTEM_PROMPT]",), system_in_question=False
     ),
+    "moonlight": replace(
+        _closed_by("<|im_end|>", *(f"<|im_{role}|>{role}<|im_middle|>" for role in ("system", "user", "assistant"))),
+        default_system="You are a helpful assistant provided by Moonshot-AI.",
+    ),
+    "olmo": Style(prefix=(EOS,), user=("<|user|>\n{content}<|assistant|>\n",)),
+    "phi": _closed_by("<|end|>", "<|system|>\n", "<|user|>\n", "<|assistant|>\n", "\n"),
+    "phi4": _closed_by("<|im_end|>", *(f"<|im_start|>{role}<|im_sep|>" for role in ("system", "user", "assistant"))),
+    "phi4_mini": replace(_closed_by("<|end|>", "<|system|>", "<|user|>", "<|assistant|>"), tools=None),
     "qwen": replace(_QWEN, default_system="You are Qwen, created by Alibaba Cloud. You are a helpful assistant."),
     "qwen3": replace(_QWEN, reasons=True),
+    "qwen3_5": replace(_QWEN, tools=QWEN3_5, reasons=True),
+    "qwen3_5_nothink": replace(_QWEN, tools=QWEN3_5),
     "qwen3_nothink": _QWEN,
     "smollm": _CHATML,
     "smollm2": replace(_CHATML, default_system="You are a helpful AI assistant named SmolLM, trained by Hugging Face."),

@@ -78,3 +78,26 @@ QWEN = ToolFormat(
     calls=_each_call(_says("<tool_call>\n") + _call_as_json("arguments") + _says("\n</tool_call>"), "\n"),
     between_results="\n</tool_response>\n<tool_response>\n",
 )
+QWEN3_5 = ToolFormat(
+    offer=_says("\n\n# Tools\n\nYou have access to the following functions:\n\n<tools>")
+    + '{% for tool in tools %}{{ "\\n" }}{{ tool.function | tojson }}{% endfor %}'
+    + _says(
+        "\n</tools>\n\nIf you choose to call a function ONLY reply in the following format with NO suffix:\n\n"
+        "<tool_call>\n<function=example_function_name>\n<parameter=example_parameter_1>\nvalue_1\n</parameter>\n"
+        "<parameter=example_parameter_2>\nThis is the value for the second parameter\nthat can span\nmultiple lines\n"
+        "</parameter>\n</function>\n</tool_call>\n\n<IMPORTANT>\nReminder:\n- Function calls MUST follow the specified "
+        "format: an inner <function=...></function> block must be nested within <tool_call></tool_call> XML tags\n"
+        "- Required parameters MUST be specified\n- You may provide optional reasoning for your function call in "
+        "natural language BEFORE the function call, but NOT after\n- If there is no function call available, answer "
+        "the question like normal with your current knowledge and do not tell the user about function calls\n"
+        "</IMPORTANT>"
+    ),
+    calls=_each_call(
+        '{{ "<tool_call>\\n<function=" + call.function.name + ">" }}'
+        '{% for name, each in call.function.arguments | items %}{{ "\\n<parameter=" + name + ">\\n" }}'
+        '{{ each if each is string else each | tojson }}{{ "\\n</parameter>" }}{% endfor %}'
+        + _says("\n</function>\n</tool_call>"),
+        "\n",
+    ),
+    between_results=QWEN.between_results,
+)
