@@ -106,6 +106,8 @@ def activations_and_loss(tokens):
     head_loss.chunk_tokens = lambda vocabulary, device: 17
     for rows, softcap in ((64000, None), (262144, 30.0)):
         head_loss.head_loss(blank(tokens, 1), blank(rows, 1), torch.zeros(tokens, dtype=torch.int64), softcap=softcap)
+    z_loss = head_loss.ZLoss(1e-4, torch.zeros(()))
+    head_loss.head_loss(blank(tokens, 1), blank(64000, 1), torch.zeros(tokens, dtype=torch.int64), z_loss=z_loss)
 
 
 def softcap_attention(tokens):

@@ -16,6 +16,9 @@ from anygauge.kernels.linear.matmul import product
 from anygauge.kernels.spans import spans
 
 Gather = Callable[[Tensor], Tensor]
+# From a chunk's logits, which it may overwrite, and its place among the tokens, to its summed loss. Given a factor, it
+# also returns the gradient of `factor * loss` by the logits.
+Criterion = Callable[[Tensor, slice, float | Tensor | None], tuple[Tensor, Tensor]]
 
 _CAPPED_PARTS = 16  # of a chunk's rows. A soft cap needs a second buffer, as large as one part
 
@@ -32,6 +35,13 @@ class HeadUpdate(NamedTuple):
     low: Tensor  # [tokens, rank + len(columns)]
     b: Tensor  # [vocabulary, rank]
     columns: Tensor | None = None
+
+
+class ZLoss(NamedTuple):
+    """weight * logsumexp(logits) ** 2 for each token, as in PaLM (arXiv:2204.02311). It shows only in the gradient."""
+
+    weight: float
+    squares: Tensor  # an fp32 number, to which the tokens' squares are added
 
 
 def joined(*updates: HeadUpdate | None) -> HeadUpdate | None:
@@ -59,6 +69,8 @@ def head_loss(
     shared: SharedVocabulary | None = None,
     update: HeadUpdate | None = None,
     softcap: float | None = None,
+    z_loss: ZLoss | None = None,
+    each: Tensor | None = None,
 ) -> Tensor:
     """The summed loss of `targets` [tokens] under the logits `hidden @ weight.T`, in fp32.
 
@@ -67,11 +79,33 @@ def head_loss(
 
     Where ranks share the vocabulary, `weight` is this rank's rows and targets count from its first row. Each rank
     gets the whole loss, and its part of `hidden`'s gradient. Otherwise a negative target leaves its token out.
+
+    `each` [tokens] is filled with the tokens' own losses, which have no gradient.
     """
+
+    def criterion(logits: Tensor, chunk: slice, factor: float | Tensor | None) -> tuple[Tensor, Tensor]:
+        own = targets[chunk]
+        counted = torch.ones_like(own, dtype=torch.bool) if shared else own >= 0
+        factors = None if factor is None else counted.float() * factor
+        gather, z_weight = shared.gather if shared else None, z_loss.weight if z_loss else 0.0
+        losses, dlogits, lse = cross_entropy(logits, own, factors, gather, softcap, z_weight)
+        losses = losses.where(counted, 0)
+        if z_loss is not None:
+            z_loss.squares.add_(lse.square().where(counted, 0).sum())
+        if each is not None:
+            each[chunk] = losses
+        return losses.sum(), dlogits
+
     size = chunk_tokens(weight.shape[0] if shared is None else shared.largest_part, hidden.device)
-    gather, (low, b, columns) = shared and shared.gather, update or (None, None, None)
-    options = size, gather, softcap, torch.is_grad_enabled()
-    return _HeadLoss.apply(hidden, weight, low, b, columns, targets, expected_gradient, *options)
+    return chunked_loss(hidden, weight, update, criterion, expected_gradient, size)
+
+
+def chunked_loss(
+    hidden: Tensor, weight: Tensor, update: HeadUpdate | None, criterion: Criterion, factor: float | Tensor, size: int
+) -> Tensor:
+    """The sum of the criterion over chunks of `size` tokens. `factor` is the expected gradient."""
+    low, b, columns = update or (None, None, None)
+    return _HeadLoss.apply(hidden, weight, low, b, columns, criterion, factor, size, torch.is_grad_enabled())
 
 
 def token_losses(
@@ -99,16 +133,24 @@ def chunk_tokens(vocabulary: int, device: torch.device) -> int:
 
 
 def cross_entropy(
-    logits: Tensor, targets: Tensor, factors: Tensor | None, gather: Gather | None, softcap: float | None = None
-) -> tuple[Tensor, Tensor]:
-    """Each token's loss and, given its factor, the gradient of `factor * loss`. Overwrites the logits."""
+    logits: Tensor,
+    targets: Tensor,
+    factors: Tensor | None,
+    gather: Gather | None,
+    softcap: float | None = None,
+    z_weight: float = 0.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's loss; given its factor, the gradient of `factor * (loss + z_weight * lse ** 2)`; and its lse.
+
+    Overwrites the logits.
+    """
     if dispatch.takes(Fast.CROSS_ENTROPY, logits.device):
         from anygauge.kernels.triton import cross_entropy as fused
 
         lse, chosen = _over_ranks(fused.statistics(logits, targets, softcap), gather)
         if factors is not None:
-            fused.write_gradient(logits, targets, lse, factors, softcap)
-        return lse - chosen, logits
+            fused.write_gradient(logits, targets, lse, factors, softcap, z_weight)
+        return lse - chosen, logits, lse
     scores, columns = logits.float(), targets.clamp(0, logits.shape[1] - 1)[:, None]
     here = columns[:, 0] == targets
     chosen, highest = softcapped(scores.gather(1, columns)[:, 0] * here, softcap), softcapped(scores.amax(1), softcap)
@@ -118,9 +160,10 @@ def cross_entropy(
     )
     lse, chosen = _over_ranks(torch.stack((total.log() + highest, chosen)), gather)
     if factors is not None:
-        scores.mul_((factors * (highest - lse).exp())[:, None])
+        by_lse = factors * (1 + 2 * z_weight * lse) if z_weight else factors
+        scores.mul_((by_lse * (highest - lse).exp())[:, None])
         logits = scores.scatter_add_(1, columns, (-factors * target_slopes)[:, None]).to(logits.dtype)
-    return lse - chosen, logits
+    return lse - chosen, logits, lse
 
 
 def _exponentiate(scores: Tensor, highest: Tensor, softcap: float | None) -> Tensor:
@@ -171,11 +214,9 @@ class _HeadLoss(torch.autograd.Function):
         low: Tensor | None,
         b: Tensor | None,
         columns: Tensor | None,
-        targets: Tensor,
+        criterion: Criterion,
         factor: float | Tensor,
         size: int,
-        gather: Gather | None,
-        softcap: float | None,
         training: bool,
     ) -> Tensor:
         dhidden = torch.empty_like(hidden) if training and not 0 < len(hidden) <= size else None
@@ -184,16 +225,9 @@ class _HeadLoss(torch.autograd.Function):
         dupdate = _zero_gradients(update) if training else None
         loss = hidden.new_zeros((), dtype=torch.float32)
         for chunk in spans(hidden.shape[0], size):
-            x, own = hidden[chunk], targets[chunk]
-            counted = torch.ones_like(own, dtype=torch.bool) if gather else own >= 0
-            losses, dlogits = cross_entropy(
-                with_update(product(x, head), update, chunk),
-                own,
-                counted.float() * factor if training else None,
-                gather,
-                softcap,
-            )
-            loss += losses.where(counted, 0).sum()
+            x = hidden[chunk]
+            own, dlogits = criterion(with_update(product(x, head), update, chunk), chunk, factor if training else None)
+            loss += own
             if dhidden is not None:
                 dhidden[chunk] = product(dlogits, head.T)
             elif training:  # the only chunk, which needs no copy
@@ -211,7 +245,7 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
         rest = dloss / ctx.factor
-        return *(None if each is None else each.mul_(rest) for each in ctx.saved_tensors), *[None] * 7
+        return *(None if each is None else each.mul_(rest) for each in ctx.saved_tensors), *[None] * 5
 
 
 class _TokenLosses(torch.autograd.Function):

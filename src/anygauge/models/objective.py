@@ -13,6 +13,8 @@ class Objective:
     balance_weight: float = 0.0
     indexer: str = "frozen"
     mtp_weight: float = 0.0
+    router_z_weight: float = 0.0
+    sinkhorn: bool = False
 
 
 class LossContext:

@@ -14,6 +14,7 @@ def choose_objective(train: TrainSection, family: Family, pretrained: bool, lora
     configs = family.architecture().sublayer_configs
     routings = [each.routing for each in configs if isinstance(each, MoEConfig)]
     has_bias = any(routing.has_bias for routing in routings)
+    has_groups = any(routing.groups_per_token < routing.groups for routing in routings)
     has_indexer = any(isinstance(each, MLAConfig) and each.indexer for each in configs)
     warms_up = train.indexer == "warmup"
     frozen = "the weights that LoRA freezes" if lora else "the weights that the indexer's warm-up freezes"
@@ -23,6 +24,11 @@ def choose_objective(train: TrainSection, family: Family, pretrained: bool, lora
         ("balance_bias_rate", "this model's routers have no bias; train.balance_loss_weight needs none", not has_bias),
         ("balance_bias_rate", f"the biases are among {frozen}", lora or warms_up),
         ("balance_loss_weight", f"the routers are among {frozen}", warms_up),
+        ("router_z_loss_weight", "this model has no experts that our own decoder runs", not routings),
+        ("router_z_loss_weight", f"the routers are among {frozen}", warms_up),
+        ("sinkhorn_routing", "this model has no experts that our own decoder runs", not routings),
+        ("sinkhorn_routing", "this model's routers choose groups of experts first", has_groups),
+        ("balance_bias_rate", "train.sinkhorn_routing chooses without the routers' biases", train.sinkhorn_routing),
         ("mtp_weight", "this model has no multi-token prediction", not family.predictors()),
         ("mtp_weight", f"the predicting layers are among {frozen}", lora or warms_up),
     ):
@@ -32,8 +38,11 @@ def choose_objective(train: TrainSection, family: Family, pretrained: bool, lora
         problem = "LoRA leaves the indexer frozen" if has_indexer else "this model has no indexer"
         raise InputError(f"train.indexer=warmup can't apply: {problem}. Leave it out.")
 
-    by_default = _USUAL_BALANCING if routings and not (pretrained or lora or warms_up) else 0.0
+    by_default = (
+        _USUAL_BALANCING if routings and not (pretrained or lora or warms_up or train.sinkhorn_routing) else 0.0
+    )
     rate, weight = train.balance_bias_rate, train.balance_loss_weight
     rate = by_default * has_bias if rate is None else rate
     weight = by_default * (not has_bias) if weight is None else weight
-    return Objective(rate, weight, train.indexer if has_indexer and not lora else "frozen", train.mtp_weight)
+    indexer = train.indexer if has_indexer and not lora else "frozen"
+    return Objective(rate, weight, indexer, train.mtp_weight, train.router_z_loss_weight, train.sinkhorn_routing)

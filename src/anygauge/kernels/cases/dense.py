@@ -132,6 +132,7 @@ class ActivationCase(Case):
 class CrossEntropyCase(Case):
     vocabulary: int
     softcap: float | None = None
+    z_weight: float = 0.0
 
     def prepare(self, draw: Draw) -> CaseRun:
         # With flat logits, an error in the probabilities would vanish beside the target's term.
@@ -140,7 +141,7 @@ class CrossEntropyCase(Case):
         targets[:3] = torch.tensor([-1, 0, self.vocabulary - 1])  # the first is another rank's
 
         def run() -> Results:
-            losses, gradient = cross_entropy(logits.clone(), targets, factors, None, self.softcap)
+            losses, gradient, _ = cross_entropy(logits.clone(), targets, factors, None, self.softcap, self.z_weight)
             return Results([losses], [gradient])
 
         return run

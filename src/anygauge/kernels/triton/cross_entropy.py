@@ -53,6 +53,7 @@ def gradient_kernel(
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    Z_WEIGHT: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -62,7 +63,11 @@ def gradient_kernel(
     factor = tl.load(factors_at + token)
     if SOFTCAP is not None:
         factor *= 1 - scores * scores * (1 / (SOFTCAP * SOFTCAP))
-    tl.store(place, (tl.exp(scores - tl.load(lse_at + token)) - is_target) * factor, mask=column < VOCABULARY)
+    lse = tl.load(lse_at + token)
+    probabilities = tl.exp(scores - lse)
+    if Z_WEIGHT != 0:
+        probabilities *= 1 + (2 * Z_WEIGHT) * lse
+    tl.store(place, (probabilities - is_target) * factor, mask=column < VOCABULARY)
 
 
 def statistics(logits: Tensor, targets: Tensor, softcap: float | None) -> Tensor:
@@ -73,7 +78,9 @@ def statistics(logits: Tensor, targets: Tensor, softcap: float | None) -> Tensor
     return both
 
 
-def write_gradient(logits: Tensor, targets: Tensor, lse: Tensor, factors: Tensor, softcap: float | None) -> None:
+def write_gradient(
+    logits: Tensor, targets: Tensor, lse: Tensor, factors: Tensor, softcap: float | None, z_weight: float = 0.0
+) -> None:
     tokens, vocabulary = logits.shape
     grid = (tokens, triton.cdiv(vocabulary, _BLOCK))
-    gradient_kernel[grid](logits, targets, lse, factors, vocabulary, _BLOCK, softcap, num_warps=16)
+    gradient_kernel[grid](logits, targets, lse, factors, vocabulary, _BLOCK, softcap, z_weight, num_warps=16)

@@ -68,6 +68,9 @@ class MLAConfig(SublayerConfig):
     def build(self, layer: str, config: ModelConfig, mesh: Mesh) -> nn.Module:
         return MLA(layer, self, config, mesh)
 
+    def cache_values(self) -> int:
+        return self.rank + self.rotary_size + (self.indexer.head_size if self.indexer else 0)
+
     def active_weights(self, hidden: int) -> int:
         queries = self.heads * self.head_size
         queries = self.query_rank * (hidden + queries) if self.query_rank else hidden * queries

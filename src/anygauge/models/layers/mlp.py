@@ -32,6 +32,10 @@ class MLPConfig(SublayerConfig):
     def gated(self) -> bool:
         return self.activation.gated
 
+    @property
+    def shares_prefixes(self) -> bool:
+        return True
+
     def build(self, layer: str, config: ModelConfig, mesh: Mesh) -> "MLP":
         return MLP(f"{layer}.{self.name}", self, config, mesh)
 

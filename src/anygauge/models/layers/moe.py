@@ -51,6 +51,10 @@ class MoEConfig(SublayerConfig):
     def width(self) -> int:
         return self.expert.width
 
+    @property
+    def shares_prefixes(self) -> bool:
+        return True
+
     def routed_width(self, hidden: int) -> int:
         """Of the rows that go to the experts and come back."""
         return hidden

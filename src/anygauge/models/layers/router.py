@@ -3,15 +3,19 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from anygauge.kernels.linear.projection import Rebuild, linear
+from anygauge.kernels.sinkhorn import balanced_scores
 from anygauge.models.config import ModelConfig
 from anygauge.models.layers.context import Context
 from anygauge.models.layers.pieces import ZEROS, copied
 from anygauge.models.objective import LossContext, with_loss
-from anygauge.parallel.collectives import all_reduce
+from anygauge.models.pack import upload
+from anygauge.parallel.collectives import all_gather, all_reduce
 from anygauge.parallel.mesh import Mesh
 from anygauge.parallel.placement import Piece, PlacedModule
 
@@ -64,7 +68,10 @@ class Router(PlacedModule):
         bias = None if self.logit_bias is None else self.logit_bias.to(x.dtype).float()
         logits = linear(x.float(), self.weight.to(x.dtype), bias, Rebuild(Tensor.float, x))
         scores = logits.sigmoid() if routing.scoring == "sigmoid" else logits.softmax(1)
-        chosen = self._choose(scores.detach())
+        if context.loss_context is not None and context.loss_context.objective.sinkhorn:
+            chosen = self._balanced(logits.detach(), own, context).topk(routing.per_token).indices
+        else:
+            chosen = self._choose(scores.detach())
         weights = scores.gather(1, chosen)
         if routing.normalised:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
@@ -72,12 +79,32 @@ class Router(PlacedModule):
             load = count_keys(chosen, context.real[own, None].expand_as(chosen), routing.experts)
             context.loss_context.record("load", self.layer, load)
             weights = self._with_balance_loss(weights, scores, own, context, context.loss_context)
+            weights = self._with_z_loss(weights, logits, context.real[own], context.loss_context)
         return chosen, weights * routing.scale
 
     def move_bias(self, load: Tensor, rate: Tensor) -> None:
-        """By the whole step's load. The biases keep their mean."""
-        moves = (load.mean() - load).sign().float()
-        self.bias += rate * (moves - moves.mean())
+        """By the whole step's load. The biases keep their mean. A frozen router's are in no checkpoint, and stay."""
+        if self.weight.requires_grad:
+            moves = (load.mean() - load).sign().float()
+            self.bias += rate * (moves - moves.mean())
+
+    def _balanced(self, logits: Tensor, own: slice, context: Context) -> Tensor:
+        """Every rank that has a part of the pack balances all of it."""
+        mesh, whole, tokens = self.mesh, context.whole, len(context.real)
+        logits = all_reduce(pad(logits, (0, 0, own.start, tokens - own.stop)), mesh.tensor)
+        logits = logits if mesh.context.size == 1 else all_gather(logits, mesh.context)
+        places, examples = whole.places.flatten(), np.cumsum(whole.positions == 0) - 1
+        on_device = (upload(each[places], logits.device) for each in (examples, whole.real.astype(np.float32)))
+        everyones = balanced_scores(logits, *on_device, count=len(whole.lengths))
+        return everyones[mesh.context.rank * tokens :][own]
+
+    def _with_z_loss(self, weights: Tensor, logits: Tensor, real: Tensor, loss_context: LossContext) -> Tensor:
+        """As in ST-MoE (arXiv:2202.08906): the mean over the tokens of logsumexp(logits) ** 2."""
+        if not loss_context.objective.router_z_weight:
+            return weights
+        loss = (logits.logsumexp(1).square() * real).sum()
+        loss_context.record("router_z_loss", self.layer, loss)
+        return with_loss(weights, loss, loss_context.objective.router_z_weight * loss_context.per_token)
 
     def _choose(self, scores: Tensor) -> Tensor:
         routing = self.routing

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -9,6 +10,7 @@ from torch import nn
 from anygauge.devices.device import Compute, kind_of
 from anygauge.job.schema import Job
 from anygauge.kernels.cases.case import Case
+from anygauge.kernels.cases.dense import CrossEntropyCase
 from anygauge.kernels.dispatch import Fast
 from anygauge.memory.lanes import suits_lanes
 from anygauge.models.layers.costs import Kernels
@@ -40,6 +42,9 @@ def training_cases(inputs: Inputs, mesh: Mesh) -> list[Case]:
     sizes = sorted({each.numel() for stage in stages for each in stage.parameters() if each.requires_grad})
     optimizer = AdamWCase(tuple(sizes[-_MOST_OPTIMIZER_SIZES:]), job.parallel.offload_optimizer)
     cases = [AllocationCase(), *cases_of(stages), optimizer]
+    if z_weight := job.train.z_loss_weight:  # with a large weight too, or an error in its term would not show
+        heads = [each for each in cases if isinstance(each, CrossEntropyCase)]
+        cases += [replace(each, z_weight=weight) for each in heads for weight in (z_weight, 0.1)]
     if graphs.suits_graphs(job, stages[0], inputs.loss):
         cases.append(ReplayCase.of(spec))
     if suits_lanes(job, spec, mesh.world.size):
