@@ -1,6 +1,5 @@
 """The keys of `optimizer`."""
 
-from fnmatch import fnmatchcase
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
@@ -17,9 +16,6 @@ class ParamGroup(Section):
     min_lr: NonNegativeFloat | None = None
     weight_decay: NonNegativeFloat | None = None
     frozen: bool = False
-
-    def takes(self, name: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in self.match)
 
     def peak(self, usual: float) -> float:
         return self.lr if self.lr is not None else usual * (1.0 if self.lr_scale is None else self.lr_scale)

@@ -1,10 +1,11 @@
-"""The user's own functions. They come from `--code` or from Python, and never from a job file."""
+"""The user's own functions and classes. They come from `--code` or from Python, and never from a job file."""
 
 import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ class UserCode:
     def __init__(self, code: Code = ()) -> None:
         given = code if isinstance(code, Sequence) and not isinstance(code, str) else [code]
         self._given = [each if callable(each) else user_path(each).absolute() for each in given]
-        self._functions: dict[str, Function] | None = None
+        self._names: dict[str, Function] | None = None
         for each in self._given:
             if isinstance(each, Path) and not (each.is_file() and each.suffix == ".py"):
                 raise InputError(f"--code takes a Python file, and {each} is none. Check the path.")
@@ -29,15 +30,36 @@ class UserCode:
                 raise InputError("A job asks for a function by its name, so define it with `def`.")
 
     def functions(self) -> dict[str, Function]:
-        if self._functions is None:
+        """Without the files' classes."""
+        return {name: each for name, each in self.names().items() if each in self._given or not inspect.isclass(each)}
+
+    def names(self) -> dict[str, Function]:
+        if self._names is None:
             found = (_run(each) if isinstance(each, Path) else {each.__name__: each} for each in self._given)
-            self._functions = {name: function for each in found for name, function in each.items()}
-        return self._functions
+            self._names = {name: function for each in found for name, function in each.items()}
+        return self._names
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Meanwhile a job finds its own layers, loss and optimizer here."""
+        _in_use.append(self)
+        try:
+            yield
+        finally:
+            _in_use.remove(self)
 
     def __reduce__(self) -> tuple[Function, tuple[bytes]]:
         import cloudpickle
 
         return _received, (cloudpickle.dumps(self._given),)
+
+
+_in_use: list[UserCode] = []
+
+
+def registered() -> dict[str, Function]:
+    """All that the code of the command in progress defines."""
+    return {name: function for code in _in_use for name, function in code.names().items()}
 
 
 def described(error: BaseException) -> str:
@@ -64,4 +86,4 @@ def _run(path: Path) -> dict[str, Function]:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:  # the user's code raises any type
         raise InputError(f"Can't run {path}: {described(error)}.") from None
-    return {name: each for name, each in vars(module).items() if callable(each) and not inspect.isclass(each)}
+    return {name: each for name, each in vars(module).items() if callable(each)}

@@ -15,9 +15,12 @@ from anygauge.parallel.placement import Piece, Placed, local
 def finished_gradients(trained: Placed, mesh: Mesh) -> list[Tensor]:
     """This rank's part of each parameter's whole gradient. The parameters let go of theirs."""
     gradients = []
-    for parameter, _ in trained:
+    for parameter, placement in trained:
         gradients.append(torch.zeros_like(local(parameter)) if parameter.grad is None else local(parameter.grad))
         parameter.grad = None
+        for piece, view in placement.split(gradients[-1]) if placement.frozen else ():
+            if piece.name in placement.frozen:  # or it would count in the norm
+                view.zero_()
     for name in ("tensor", "tied"):
         if getattr(mesh, name).size > 1:
             _sum_over(name, gradients, trained, mesh)

@@ -6,8 +6,8 @@ of them knows what is fused or which process holds what.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +44,11 @@ class Piece:
     def module(self) -> str:
         return self.name.rpartition(".")[0]
 
+    @property
+    def is_vector(self) -> bool:
+        """Or a stack of vectors, as the experts' biases are."""
+        return len(self.full_shape) == 1 or self.name.endswith("_proj_bias")
+
     def copied(self, group: str, partial_gradient: bool) -> Self:
         summed_over = (*self.summed_over, group) if partial_gradient else self.summed_over
         return replace(self, copied_over=(*self.copied_over, group), summed_over=summed_over)
@@ -73,12 +78,20 @@ class Init:
     """The distribution of a new tensor. `scale` is its deviation, its upper bound or its value.
 
     `log_of_uniform` is the logarithm of a number between `low` and `scale`. `softplus_is_log_uniform` is a number whose
-    softplus lies between them, evenly on a logarithmic scale.
+    softplus lies between them, evenly on a logarithmic scale. `given` takes the whole tensor from `values(seed)`.
     """
 
-    kind: Literal["normal", "uniform", "constant", "log_of_uniform", "softplus_is_log_uniform"]
+    kind: Literal["normal", "uniform", "constant", "log_of_uniform", "softplus_is_log_uniform", "given"]
     scale: float
     low: float = 0.0
+    values: Callable[[int], Tensor] | None = field(default=None, kw_only=True)
+
+
+class Sections(NamedTuple):
+    """How the rows of a logical tensor divide into matrices."""
+
+    rows: tuple[int, ...]
+    strands: int = 1  # within each section, the matrices whose rows alternate
 
 
 @dataclass(frozen=True)
@@ -86,6 +99,7 @@ class Placement:
     pieces: tuple[Piece, ...]
     init: Init
     keeps_fp32: bool = False  # even frozen or in a 16-bit export: it is small, and its rounding adds up over a sequence
+    frozen: frozenset[str] = frozenset()  # the tensors in it that get no update, although the parameter has a gradient
 
     @property
     def shape(self) -> Shape:
@@ -130,6 +144,10 @@ class PlacedModule(nn.Module):
     def declare(self, name: str, placement: Placement) -> None:
         self.placements[name] = placement
         setattr(self, name, nn.Parameter(torch.empty(placement.shape, device="meta")))
+
+    def sections(self) -> dict[str, Sections]:
+        """Of its logical tensors that may be more than one matrix."""
+        return {}
 
     def declare_state(self, name: str, placement: Placement) -> None:
         """Values that training changes by a rule of their own. They are fp32, and whole on every rank."""

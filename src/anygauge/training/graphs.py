@@ -22,7 +22,7 @@ from anygauge.models.language_model import LanguageModel
 from anygauge.models.loss import Loss
 from anygauge.models.objective import Objective
 from anygauge.models.pack import Batch
-from anygauge.optim import Optimizer
+from anygauge.optim import OPTIMIZERS, Optimizer
 from anygauge.training.engine import Engine
 from anygauge.training.reporting.reporter import Reporter
 from anygauge.training.static_step import Bucket, StaticStep, bucket_of
@@ -39,6 +39,8 @@ def suits_graphs(job: Job, model: LanguageModel, loss: Loss) -> bool:
     alone = model.mesh.world.size == job.launch.groups == 1
     needs_host = parallel.offload_optimizer or parallel.offload_activations or config.drops_out
     can = "cuda_graphs" in model.supports and loss.capturable and config.capturable
+    has_one_schedule = all(group.min_lr is None for group in job.optimizer.param_groups)
+    can = can and has_one_schedule and OPTIMIZERS[job.optimizer.kind].capturable
     return parallel.cuda_graphs and alone and can and not needs_host and model.objective == Objective()
 
 

@@ -2,6 +2,7 @@
 
 from anygauge.models.families import multimodal
 from anygauge.models.families.baichuan import Baichuan
+from anygauge.models.families.custom import Custom
 from anygauge.models.families.deepseek import DeepSeekV3, DeepSeekV32
 from anygauge.models.families.family import Family
 from anygauge.models.families.gemma import Gemma2, Gemma3
@@ -36,6 +37,7 @@ FIRST_FAMILIES: dict[str, type[Family]] = {
 }
 
 FAMILIES: dict[str, type[Family]] = FIRST_FAMILIES | {
+    "custom": Custom,
     "gemma2": Gemma2,
     "gemma3": multimodal.Gemma3Vision,
     "gemma3_text": Gemma3,

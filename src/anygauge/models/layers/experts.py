@@ -1,7 +1,7 @@
 """A layer's routed experts. Each of their matrices is stacked with those of the others, and multiplied by groups."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from anygauge.models.layers.mlp import MLPConfig
 from anygauge.models.layers.pieces import ZEROS
 from anygauge.models.layers.projection import LoraPair, Matrix, lora_init
 from anygauge.parallel.mesh import Mesh
-from anygauge.parallel.placement import ExpertModule, Piece, Placement
+from anygauge.parallel.placement import ExpertModule, Piece, Placement, Sections
 
 
 def stacks_of(expert: MLPConfig) -> dict[str, tuple[str, ...]]:
@@ -32,6 +32,7 @@ class Experts(ExpertModule):
         super().__init__()
         self.activation, name, (first, last) = expert.activation, f"{layer}.{expert.name}", stacks_of(expert).items()
         self.gate_up = Stack(name, *first, hidden, (1 + expert.gated) * expert.width, expert.bias, config, mesh)
+        self.gate_up.halves = "interleaved" if self.activation.interleaved else "apart" if expert.gated else None
         self.down = Stack(name, *last, expert.width, hidden, expert.bias, config, mesh)
 
     def forward(self, work: Callable[..., Any], rows: Tensor, weights: Tensor) -> Any:
@@ -53,6 +54,7 @@ class Stack(Matrix):
     """The same maps of each of this rank's experts. Stacked by rows, they divide evenly over any number of shards."""
 
     bias: nn.Parameter | None
+    halves: Literal["apart", "interleaved"] | None = None  # how an expert's gate and up lie in it
 
     def __init__(
         self,
@@ -112,6 +114,18 @@ class Stack(Matrix):
         for name, low, own_b in zip(self._adapted, lows.split(b.shape[-1], 1), b, strict=True):
             parts[name] = parts[name] + grouped_linear(low, own_b, groups)
         return torch.cat(list(parts.values()), 1) if len(parts) > 1 else parts[self.maps[0]]
+
+    def sections(self) -> dict[str, Sections]:
+        def cut(rows: int, halves: str | None) -> Sections:
+            if halves == "apart":
+                return Sections((rows // 2,) * 2 * self._experts)
+            return Sections((rows,) * self._experts, 2 if halves else 1)
+
+        sections = {self.name: cut(self.outputs, self.halves)}
+        for name in self._adapted:
+            sections[f"{name}.lora_A.weight"] = cut(self.get_parameter("lora_b").shape[1], None)
+            sections[f"{name}.lora_B.weight"] = cut(self._map_outputs, self.halves if len(self.maps) == 1 else None)
+        return sections
 
     def cases(self) -> list[Case]:
         groups = self._group.part(self._experts)[1]

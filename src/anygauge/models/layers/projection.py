@@ -18,7 +18,7 @@ from anygauge.kernels.linear.projection import LoraLayout, Postponed, Rebuild, l
 from anygauge.models.layers.pieces import ZEROS, copied, own_rows
 from anygauge.parallel import tensor
 from anygauge.parallel.mesh import Mesh
-from anygauge.parallel.placement import Init, Piece, PlacedModule, Placement
+from anygauge.parallel.placement import Init, Piece, PlacedModule, Placement, Sections
 from anygauge.parallel.summed_product import summed_product
 
 # PEFT's names for A and B. An embedding's pair starts the other way round: A is zero, and B is drawn.
@@ -120,6 +120,10 @@ class Projection(Matrix):
         multiply = partial(self._multiply, x, None, rebuild)
         y = summed_product(multiply, self.method, len(x), len(self.weight), self.mesh)
         return y if self.bias is None else y + self.bias.to(y.dtype)
+
+    def sections(self) -> dict[str, Sections]:
+        ends = ("weight", "lora_B.weight")
+        return {f"{name}.{end}": Sections(tuple(map(int, rows))) for name, rows in self.widths.items() for end in ends}
 
     def cases(self) -> list[Case]:
         return cases_of_products(self.method, len(self.weight), self.weight.shape[1], self.weight.requires_grad)
