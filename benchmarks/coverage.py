@@ -106,8 +106,8 @@ def _test_flags(arguments: dict) -> Iterator[str]:
         yield flag
         if isinstance(value, list):
             yield from map(str, value)
-        elif re.fullmatch(r"\[[^]]+\]", str(value)):
-            yield from value[1:-1].split()
+        elif re.fullmatch(r"\[[^]]+\]|[\d ]+", str(value)):
+            yield from str(value).strip("[]").split()
         elif value not in (None, "true") and value is not True:
             yield re.sub(r"\$\{\w+\}", UNKNOWN, str(value))
 
@@ -131,7 +131,7 @@ def judged(job: Found) -> tuple[str, list[str]]:
         loader.read(job.file, job.flags, job.dialect, False)
     except InputError as error:
         lines = [line.strip() for line in str(error).splitlines() if not _NOT_A_REASON.match(line)] or [str(error)]
-        own = [line for line in lines if f"={UNKNOWN}" not in line]
+        own = [line for line in lines if not re.search(rf"={UNKNOWN}.*: it should be a valid", line)]
         return ("refused", own) if own or job.file else ("unread", lines)
     except Exception:
         return "crashed", traceback.format_exc().splitlines()

@@ -363,7 +363,7 @@ def test_all_that_is_refused_is_named_at_once_and_only_when_it_is_on():
         flags(f"{on} --weight-decy 0.1 --fp8-formt e4m3")
     for part in ("fp4_format=e2m1", "alibi", "dropping tokens", "sgd", "mean weight_decay?", "key fp8_formt"):
         assert part in str(refusal.value)
-    assert flags("--fp8-margin 1 --optimizer adam --dino-teacher-temp 1 --no-masked-softmax-fusion") == flags("")
+    assert flags("--fp8-margin 1 --optimizer adam --sgd-momentum 1 --no-masked-softmax-fusion") == flags("")
 
 
 @pytest.mark.parametrize(
@@ -373,7 +373,6 @@ def test_all_that_is_refused_is_named_at_once_and_only_when_it_is_on():
         ("--rampup-batch-size 1 1", "needs a first size"),
         ("--lr-decay-style WSD", "WSD needs"),
         ("--split 0,1", "the first above 0"),
-        ("--num-experts 4", "only with swiglu"),
         (f"{LLAMA} --multi-latent-attention", "differs in qk_norm"),
         (f"{LLAMA} --num-experts 4 --moe-layer-freq [1]*3", "each of the 4 layers"),
         (f"{LLAMA} --num-experts 4 --moe-layer-freq list(range(4))", "each of the 4 layers"),

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from anygauge.dialects.megatron import fine_tuning
 from anygauge.dialects.reading import Reading, is_there
 from anygauge.dialects.rules import Renamed, changed, into, plain, table, to
 from anygauge.job.documents import read_json_object
@@ -22,6 +23,8 @@ KEYS = table(
         "valid_data_path": into("data.val", Any),
         "test_data_path": into("data.test", Any),
         "per_split_data_args_path": into("data.train, data.val, data.test", str),
+        "json_keys": into("data.columns", list[str], ["text"]),
+        "append_eod": into("the end of each document", bool, False),
         "mock_data": into("data.train", bool, False),
         "split": into("data.val_size, data.test_size", str, "969,30,1"),
         "no_shuffle": into("data.shuffle", bool, False),
@@ -45,7 +48,9 @@ _SPLITS = {"train": "train", "valid": "val", "test": "test"}
 
 def translate(reading: Reading) -> None:
     reading.settings["data.predict_across_documents"] = not reading["eod_mask_loss"]
-    if not reading["eod_mask_loss"]:
+    if fine_tuning.takes_rows(reading):
+        reading.pass_over("the labels say what is trained", "eod_mask_loss")
+    elif not reading["eod_mask_loss"]:
         reading.pass_over("every window has the same number of trained tokens", "calculate_per_token_loss")
     elif not reading["calculate_per_token_loss"]:
         reading.change("calculate_per_token_loss", "a step's tokens weigh the same, and not its micro-batches")
@@ -65,7 +70,10 @@ def translate(reading: Reading) -> None:
     elif reading.has("split") or not reading["mock_data"]:
         _split(reading)
     reading.settings["data.shuffle"] = not reading["no_shuffle"]
-    _documents(reading)
+    if not fine_tuning.takes_rows(reading):
+        _documents(reading)
+        _raw_text(reading)
+    fine_tuning.translate_rows(reading)
     _evaluation(reading)
 
 
@@ -119,7 +127,8 @@ def _split(reading: Reading) -> None:
     for name, part in zip(("val", "test"), parts[1:], strict=False):
         if part and f"data.{name}" not in reading.settings:
             reading.settings[f"data.{name}_size"] = float(part / sum(parts))
-            reading.change("split", "the shares are of each source's windows, where Megatron counts documents")
+            how = "the shares are of each source's windows, where Megatron counts documents"
+            reading.change("split", "the held-out rows are drawn at random" if fine_tuning.takes_rows(reading) else how)
     return None
 
 
@@ -133,6 +142,17 @@ def _documents(reading: Reading) -> None:
         reading.change("reset_position_ids", "positions start again with each document, as attention does")
     if reading["reset_position_ids"] and not masks:
         reading.change("reset_position_ids", "positions run on. They start again only with reset_attention_mask")
+
+
+def _raw_text(reading: Reading) -> None:
+    if not (reading["handler_name"] and fine_tuning.is_raw(reading.settings.get("data.train"))):
+        return reading.pass_over("the data is already tokens", "json_keys", "append_eod")
+    if reading["handler_name"] != "GeneralPretrainHandler" or len(reading["json_keys"]) != 1:
+        reading.refuse("data_path", "a file is read only as GeneralPretrainHandler reads one of its json_keys")
+    reading.settings |= {"data.mode": "windows", "data.columns": {"text": next(iter(reading["json_keys"]), "text")}}
+    if not reading["append_eod"]:
+        reading.change("append_eod", "each document ends with EOS")
+    return None
 
 
 def _evaluation(reading: Reading) -> None:

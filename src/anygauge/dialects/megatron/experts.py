@@ -1,14 +1,12 @@
 """Mixtures of experts, and latent attention, which we have only in DeepSeek's family."""
 
-import ast
 from typing import Any
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from anygauge.dialects.megatron.layer_patterns import listed
 from anygauge.dialects.reading import Reading
 from anygauge.dialects.rules import Renamed, into, plain, table
-
-MAX_LAYERS = 4096
 
 KEYS = table(
     {
@@ -34,6 +32,7 @@ KEYS = table(
         "moe_router_bias_update_rate": into("train.balance_bias_rate", NonNegativeFloat, 1e-3),
         "moe_router_load_balancing_type": into("train.balance_loss_weight", str, "aux_loss"),
         "moe_aux_loss_coeff": into("train.balance_loss_weight", NonNegativeFloat, 0.0),
+        "moe_z_loss_coeff": into("train.router_z_loss_weight", NonNegativeFloat, 0.0),
         "seq_aux": into("train.balance_loss_weight", bool, False),
         "multi_latent_attention": into("model.source", bool, False),
         "multi_head_latent_attention": Renamed("multi_latent_attention"),
@@ -55,6 +54,8 @@ _BALANCING = {
     "seq_aux_loss": "example",
     "aux_loss": "micro-batch",
     "softmax_topk": "micro-batch",
+    "pai_megatron_aux_loss": "micro-batch",
+    "sinkhorn": "",
     "global_aux_loss": "step",
 }
 _LATENT_SIZES = {
@@ -63,21 +64,23 @@ _LATENT_SIZES = {
     "qk_nope_head_dim": "qk_head_dim",
     "qk_rope_head_dim": "qk_pos_emb_head_dim",
     "v_head_dim": "v_head_dim",
-    "num_nextn_predict_layers": "mtp_num_layers",
 }
 
 
 def translate_balancing(reading: Reading) -> None:
-    if reading["mtp_num_layers"] and reading["multi_latent_attention"]:
+    if reading["mtp_num_layers"]:
         reading.settings["train.mtp_weight"] = reading["mtp_loss_scaling_factor"]
-    elif reading["mtp_num_layers"]:
-        reading.refuse("mtp_num_layers", "multi-token prediction is supported only with multi_latent_attention")
     if not reading["num_experts"]:
         return reading.pass_over("the model has no experts", *(key for key in KEYS if key.startswith("moe_")))
     pool = reading.choose("moe_router_load_balancing_type", _BALANCING)
     weight = reading["moe_aux_loss_coeff"] if pool else 0.0
     rate = reading["moe_router_bias_update_rate"] if reading["moe_router_enable_expert_bias"] else 0.0
     reading.settings |= {"train.balance_loss_weight": weight, "train.balance_bias_rate": rate}
+    reading.settings["train.router_z_loss_weight"] = reading["moe_z_loss_coeff"] or None
+    if reading["moe_router_load_balancing_type"] == "sinkhorn":
+        reading.settings["train.sinkhorn_routing"] = True
+        if reading["micro_batch_size"] != 1 or reading["sequence_parallel"] or reading["context_parallel_size"] > 1:
+            reading.change("moe_router_load_balancing_type", "it balances each example, not each rank's micro-batch")
     one_example = pool == "example" or reading["seq_aux"] or (pool, reading["micro_batch_size"]) == ("micro-batch", 1)
     if weight and not one_example:
         reading.change("moe_aux_loss_coeff", f"the load is balanced within each example, not within each {pool}")
@@ -88,11 +91,17 @@ def options(reading: Reading, layers: int, dense_width: int) -> dict[str, Any]:
     """In the keys of the family `gpt`."""
     if not reading["num_experts"]:
         return {}
-    if _limits_groups(reading) and not reading["multi_latent_attention"]:
-        reading.refuse("moe_router_group_topk", "groups of experts are supported only with multi_latent_attention")
     width, chosen = reading["moe_ffn_hidden_size"] or dense_width, reading["moe_router_topk"]
     scoring = reading.choose("moe_router_score_function", {"softmax": "softmax", "sigmoid": "sigmoid"})
-    softmax_first = reading["moe_router_pre_softmax"] or reading["moe_router_load_balancing_type"] == "softmax_topk"
+    balancing, scale = reading["moe_router_load_balancing_type"], reading["moe_router_topk_scaling_factor"]
+    softmax_first = reading["moe_router_pre_softmax"] or balancing == "softmax_topk"
+    normalised = reading["norm_topk_prob"] or (chosen > 1 if scoring == "sigmoid" else not softmax_first)
+    groups, kept = (reading[f"moe_router_{key}"] for key in ("num_groups", "group_topk"))
+    if balancing in ("sinkhorn", "pai_megatron_aux_loss"):  # these two read none of the router's other keys
+        scoring = "sigmoid" if (balancing, chosen) == ("sinkhorn", 1) else "softmax"
+        normalised, scale, kept = False, 1.0, None
+    if reading["add_bias_linear"]:
+        reading.change("add_bias_linear", "the routers have a bias too, as in Megatron's latest version. 0.12 has none")
     routed = _routed_layers(reading, layers)
     return {
         "num_experts": reading["num_experts"],
@@ -102,30 +111,34 @@ def options(reading: Reading, layers: int, dense_width: int) -> dict[str, Any]:
         or reading["n_shared_experts"] * width,
         "moe_layer_freq": 1 if all(routed) else routed,
         "scoring_func": scoring,
-        "norm_topk_prob": reading["norm_topk_prob"] or (chosen > 1 if scoring == "sigmoid" else not softmax_first),
-        "routed_scaling_factor": reading["moe_router_topk_scaling_factor"],
+        "norm_topk_prob": normalised,
+        "routed_scaling_factor": scale,
+        "router_bias": reading["add_bias_linear"],
+        "moe_router_group_topk": (groups, kept) if 0 < (kept or 0) < (groups or 0) else None,
         "expert_bias": reading["moe_router_enable_expert_bias"],
     }
 
 
 def as_deepseek(reading: Reading, gpt: dict[str, Any]) -> dict[str, Any]:
     """The keys that DeepSeek's config has beside those of every family."""
-    layers = gpt["num_hidden_layers"]
     config = {ours: reading[theirs] for ours, theirs in _LATENT_SIZES.items()}
     config["rope_scaling"] = gpt.get("rope_scaling") or {"rope_type": "default"}  # the preset has YaRN
     if gpt["norm_eps"] != 1e-6:
         reading.change("multi_latent_attention", "the two norms within attention have an epsilon of 1e-6")
+    return config | deepseek_mixture(reading, gpt)
+
+
+def deepseek_mixture(reading: Reading, gpt: dict[str, Any]) -> dict[str, Any]:
+    layers, config = gpt["num_hidden_layers"], {"num_nextn_predict_layers": reading["mtp_num_layers"]}
     if not gpt.get("num_experts"):
         return config | {"first_k_dense_replace": layers}
     routed = [1] * layers if gpt["moe_layer_freq"] == 1 else gpt["moe_layer_freq"]
     if routed != sorted(routed):
-        reading.refuse("moe_layer_freq", "with latent attention, dense layers must come before all others")
+        reading.refuse("moe_layer_freq", "in this kind of model, dense layers must come before all others")
     shared, rest = divmod(gpt["shared_expert_intermediate_size"], gpt["moe_intermediate_size"])
     if rest:
         reading.refuse("moe_shared_expert_intermediate_size", "it must be a multiple of moe_ffn_hidden_size")
-    groups, kept = (
-        reading[f"moe_router_{key}"] if _limits_groups(reading) else 1 for key in ("num_groups", "group_topk")
-    )
+    groups, kept = gpt["moe_router_group_topk"] or (1, 1)
     if kept < groups and (gpt["num_experts_per_tok"] // kept != 2 or gpt["scoring_func"] != "sigmoid"):
         reading.change("moe_router_group_topk", "a group is ranked by the sum of its two best scores")
     same = ("num_experts_per_tok", "moe_intermediate_size", "scoring_func", "norm_topk_prob", "routed_scaling_factor")
@@ -139,35 +152,7 @@ def as_deepseek(reading: Reading, gpt: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _limits_groups(reading: Reading) -> bool:
-    return 0 < (reading["moe_router_group_topk"] or 0) < (reading["moe_router_num_groups"] or 0)
-
-
 def _routed_layers(reading: Reading, layers: int) -> list[int]:
-    written = reading["moe_layer_freq"]
-    if type(every := plain(written)) is int and every:  # MindSpeed-LLM writes -1 for every layer
+    if type(every := plain(reading["moe_layer_freq"])) is int and every:  # MindSpeed-LLM writes -1 for every layer
         return [int(layer % every == 0 and layer >= reading["first_k_dense_replace"]) for layer in range(layers)]
-    try:
-        pattern = _pattern(ast.parse(str(written).strip(), mode="eval").body)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        pattern = []
-    if len(pattern) < layers:
-        reading.found.problems.append(
-            f"moe_layer_freq needs a number, or a 0 or 1 for each of the {layers} layers, such as [0]*3+[1]*58."
-        )
-    return pattern[:layers]
-
-
-def _pattern(node: ast.expr) -> list[int]:
-    """Megatron evaluates it as Python. Only lists, sums and repeats are read here."""
-    match node:
-        case ast.List(items):
-            if all(isinstance(item, ast.Constant) and item.value in (0, 1) for item in items):
-                return [int(ast.literal_eval(item)) for item in items]
-        case ast.BinOp(left, ast.Add(), right):
-            return (_pattern(left) + _pattern(right))[:MAX_LAYERS]
-        case ast.BinOp(part, ast.Mult(), ast.Constant(int(times))) | ast.BinOp(
-            ast.Constant(int(times)), ast.Mult(), part
-        ):
-            return (_pattern(part) * min(times, MAX_LAYERS))[:MAX_LAYERS]
-    raise ValueError(node)
+    return listed(reading, "moe_layer_freq", layers)

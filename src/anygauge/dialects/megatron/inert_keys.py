@@ -4,10 +4,6 @@ from anygauge.dialects.rules import no_effect, table
 
 INERT = table(
     no_effect(
-        "a gain that is stored less one is the same maths",
-        "apply_layernorm_1p layernorm_zero_centered_gamma add_rmsnorm_offset",
-    ),
-    no_effect(
         "we choose the kernels",
         """transformer_impl use_legacy_models use_mcore_models ai_framework attention_backend use_flash_attn
         flash_attention_version use_fusion_attn_v2 shape_order sparse_mode masked_softmax_fusion
@@ -51,7 +47,7 @@ INERT = table(
         use_ulysses_allgather_kv kv_head_repeat_before_uly_alltoall ampipe_* use_pipe_experts pipe_experts_*
         moe_token_dispatcher_type moe_enable_deepep moe_deepep_num_sms moe_flex_dispatcher_* moe_hybridep_*
         moe_ncclep_zero_copy moe_shared_expert_overlap moe_permutation_async_comm moe_alltoall_* moe_bmm_mc2
-        moe_allgather_overlap_comm moe_fb_overlap ep_overlap_early_attn_memory_release""",
+        moe_zerc moe_allgather_overlap_comm moe_fb_overlap ep_overlap_early_attn_memory_release""",
     ),
     no_effect(
         "the `parallel` keys give the layout",
@@ -72,7 +68,7 @@ INERT = table(
         """recompute_* enable_recompute_layers_per_pp_rank reduce_recompute_for_last_chunk checkpoint_num_layers
         activations_checkpoint_num_layers distribute_saved_activations distribute_checkpointed_activations
         num_microbatches_with_partial_activation_checkpoints adaptive_recompute_* adaptive_memory_optimization
-        moe_layer_recompute moe_adaptive_recompute_* moe_zero_memory* moe_unperm2_mem_optim_swap moe_paged_stash*
+        moe_layer_recompute moe_adaptive_recompute_* moe_zero_memory* moe_unperm2_mem_optim* moe_paged_stash*
         swap_modules swap_layer_input swap_optimizer_times virtual_optimizer compress_activation compress_optimizer
         compress_dense memory_fragmentation cpu_offloading_* _cpu_offloading_context offload_modules
         min_offloaded_tensor_size delay_offload_until_cuda_graph delta_offload_bytes_across_pp_ranks
@@ -80,6 +76,13 @@ INERT = table(
         use_torch_optimizer_for_cpu_offload pin_cpu_grads pin_cpu_params empty_unused_memory_level manual_gc
         manual_gc_interval manual_gc_eval use_cpu_initialization init_model_with_meta_device perform_initialization
         no_initialization lazy_mpu_init""",
+    ),
+    no_effect(
+        "it is about the schedule, the memory or the logs of the zero-bubble fork's pipeline",
+        """enable_zb_runtime enable_zero_bubble zero_bubble_* enable_1f1b_v interleave_group_size
+        allow_padding_num_layers no_pre_communication_optimization enable_optimizer_post_validation
+        enable_exactly_numeric_match cpu_offload offload_chunk_num offload_time offload_overlap_sr
+        offload_continuous_buffers measure_activation_memory""",
     ),
     no_effect(
         "the launcher says that",
@@ -95,12 +98,12 @@ INERT = table(
         """num_workers data_impl dataset_impl mmap_warmup mmap_bin_files data_cache_path s3_cache_path
         object_storage_cache_path enable_msc disable_msc num_dataset_builder_threads data_sharding
         mid_level_dataset_surplus renormalize_blend_weights per_dataset_sequences_path dataloader_fast_cache_load
-        dataloader_defer_npy_index_mmap allow_ambiguous_pad_tokens validation_set_names enable_share_memory handler_name
-        workers n_subs streaming datasets hf_datasets_params json_keys split_sentences keep_newlines interleave_probs
-        mix_strategy dataset_dir overwrite_cache max_samples cache_dir map_keys pack neat_pack script_data_dir
-        append_eod pad_vocab_size_to reward_tokens output_prefix merge_group_keys reasoning_effort drop_thinking
-        enable_thinking padded_samples pad_to_multiple_of no_cut_token full_shuffle_instruction_dataset cut_max_seqlen
-        dataset_additional_keys no_pad_to_seq_lengths prompt_type prompt_type_path""",
+        dataloader_defer_npy_index_mmap allow_ambiguous_pad_tokens validation_set_names enable_share_memory
+        workers n_subs streaming datasets hf_datasets_params split_sentences keep_newlines interleave_probs
+        mix_strategy dataset_dir overwrite_cache max_samples cache_dir script_data_dir
+        pad_vocab_size_to reward_tokens output_prefix merge_group_keys reasoning_effort drop_thinking
+        pad_to_multiple_of full_shuffle_instruction_dataset
+        dataset_additional_keys no_pad_to_seq_lengths""",
     ),
     no_effect(
         "the data is already tokens",
@@ -131,7 +134,7 @@ INERT = table(
         record_shapes nvtx_ranges record_memory_history memory_snapshot_path *flight_recorder_* op_cal_tflops
         npu_datadump print_expert_load moe_per_layer_logging moe_routing_trace_* dump_param_to_param_group_map
         save_params_interval save_activations_interval save_tokens_per_expert_interval save_wgrads_interval
-        save_dgrads_interval""",
+        save_dgrads_interval experiment_name""",
     ),
     no_effect(
         "it is for generating text",

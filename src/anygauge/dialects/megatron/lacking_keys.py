@@ -2,7 +2,35 @@
 
 from anygauge.dialects.rules import changed, no_effect, refused, table
 
+# A model that comes from model.source is its config's to describe, so these then count for nothing.
+LACKING_LAYERS = table(
+    refused(
+        "this hybrid of layers",
+        """hybrid_attention_ratio hybrid_mlp_ratio mtp_hybrid_override_pattern heterogeneous_layers_config_path
+        heterogeneous_layers_config_encoded_json heterogeneous_block_specs""",
+    ),
+    refused(
+        "this kind of attention",
+        """use_moba_attn kv_compress qk_l2_norm softmax_scale share_kvstates next_tockens enable_mla_scale_q_lora
+        enable_mla_scale_kv_lora""",
+    ),
+    refused("sharing keys between layers", "cla_share_factor", 1),
+    refused("ALiBi", "alibi_fusion_attn_type"),
+    refused("this kind of RoPE", "no_rope_freq mrope_section"),
+    refused("dynamic scaling of RoPE", "dynamic_factor", 1),
+    refused("this activation", "swiglu_limit"),
+    refused(
+        "this placing of norms and residuals",
+        "apply_residual_connection_post_layernorm no_post_layer_norm enable_mhc enable_mhc_connections",
+    ),
+    refused("scaling the embeddings, layers or logits", "scale_emb scale_depth dim_model_base output_multiplier_scale"),
+    refused("scaling the embeddings", "embedding_multiplier_scale", 1),
+    refused("a bias on the head", "add_output_layer_bias"),
+    refused("this kind of routing", "moe_apply_probs_on_input n_hash_layers num_zero_experts"),
+)
+
 LACKING = table(
+    LACKING_LAYERS,
     changed("trained weights are stored in fp32 and gathered in bf16", "fp8_param fp8_param_gather"),
     refused("FP4", "fp4 fp4_format fp4_param fp4_param_gather"),
     refused(
@@ -11,47 +39,17 @@ LACKING = table(
     ),
     refused("distillation", "qad_enable logits_load_dir logits_save_dir"),
     refused("reinforcement learning", "perform_rl_step"),
-    refused("Megatron's own fine-tuning on conversations", "sft is_instruction_dataset is_pairwise_dataset stage"),
-    refused("MindSpeed's LoRA", "lora_target_modules lora_load lu_lora_final_layer_index"),
     refused("filling in the middle", "fim_data"),
     refused("a blend that changes during the run", "phase_transition_iterations"),
-    refused("skipping steps", "iterations_to_skip result_rejected_tracker_filename"),
+    refused("a file of steps to skip", "result_rejected_tracker_filename"),
     refused("a run that trains nothing", "skip_train freeze_all_layers ckpt_convert_format fake_process_group"),
     refused("an external data loader", "dataloader_type", "single", "cyclic"),
     refused("an average of the weights", "use_ema"),
     refused("Retro", "retro_add_retriever retro_project_dir retro_workdir"),
     refused("a vision model", "vision_pretraining dist_train"),
     refused("an encoder", "decoder_num_layers encoder_pipeline_model_parallel_size pipeline_model_parallel_split_rank"),
-    refused(
-        "a hybrid of layers",
-        """is_hybrid_model hybrid_override_pattern hybrid_layer_pattern hybrid_attention_ratio hybrid_mlp_ratio
-        mtp_hybrid_override_pattern heterogeneous_layers_config_path heterogeneous_layers_config_encoded_json
-        heterogeneous_block_specs linear_attention_freq full_attention_interval""",
-    ),
-    refused(
-        "this kind of attention",
-        """experimental_attention_variant enable_dsa_indexer use_moba_attn kv_compress attention_output_gate qk_l2_norm
-        qk_clip softmax_scale query_pre_attn_scalar attn_logit_softcapping share_kvstates next_tockens
-        enable_mla_scale_q_lora enable_mla_scale_kv_lora""",
-    ),
-    refused("this kind of softmax", "softmax_type", "vanilla"),
-    refused("sharing keys between layers", "cla_share_factor", 1),
-    refused("a window in only some layers", "window_attn_skip_freq interleave_sliding_window"),
-    refused("ALiBi", "alibi_fusion_attn_type"),
-    refused("this kind of RoPE", "no_rope_freq mrope_section use_glm_rope partial_rotary_factor"),
-    refused("dynamic scaling of RoPE", "dynamic_factor", 1),
-    refused("this activation", "quick_geglu activation_func_clamp_value glu_linear_offset swiglu_limit"),
-    refused(
-        "this placing of norms and residuals",
-        """apply_residual_connection_post_layernorm post_norm no_post_layer_norm enable_mhc enable_mhc_connections""",
-    ),
-    refused(
-        "scaling the embeddings, layers or logits",
-        """use_mup scale_emb scale_depth dim_model_base input_embeds_norm output_multiplier_scale
-        output_logit_softcapping""",
-    ),
-    refused("scaling the embeddings", "embedding_multiplier_scale", 1),
-    refused("a bias on the head", "add_output_layer_bias"),
+    refused("clipping the attention's logits", "qk_clip"),
+    refused("muP", "use_mup"),
     refused(
         "this way of drawing weights",
         """init_method init_method_xavier_uniform output_layer_init_method embedding_init_method
@@ -60,13 +58,9 @@ LACKING = table(
     refused("dropping tokens", "moe_token_dropping moe_expert_capacity_factor moe_expert_rank_capacity_factor"),
     refused("DeepSpeed's mixture of experts", "moe_model_type", "megatron_moe"),
     refused("noise in the router", "moe_input_jitter_eps noisy_gate_policy"),
-    refused("this loss on the router", "moe_z_loss_coeff moe_device_level_aux_loss_coeff moe_comm_aux_loss_coeff"),
-    refused(
-        "this kind of routing",
-        """moe_use_sinkhorn moe_router_force_load_balancing moe_router_force_biased moe_router_topk_limited_devices
-        moe_enable_routing_replay moe_apply_probs_on_input fix_router n_hash_layers num_zero_experts moe_latent_size""",
-    ),
-    refused("a gate on the shared experts", "moe_shared_expert_gate shared_expert_gate"),
+    refused("this loss on the router", "moe_device_level_aux_loss_coeff moe_comm_aux_loss_coeff"),
+    refused("forced routing, which only benchmarks use,", "fix_router moe_router_force_*"),
+    refused("this kind of routing", "moe_use_sinkhorn moe_router_topk_limited_devices moe_enable_routing_replay"),
     refused("making experts from a dense model", "moe_use_upcycling"),
     refused("this kind of multi-token prediction", "mtp_use_repeated_layer mtp_detach_heads mtp_hsm"),
     changed("attention sees every earlier token. For a window, set window_size", "pre_tockens", 65536),
@@ -74,6 +68,7 @@ LACKING = table(
     changed("the load is balanced within each example", "use_global_aux_loss"),
     changed("documents keep their own lengths", "fix_sub_seq_length", -1),
     changed("the batch size stays whole on any number of ranks", "decrease_batch_size_if_needed"),
+    changed("an epoch's last step is filled from the next epoch", "padded_samples"),
     changed("no faults are injected", "error_injection_rate"),
     no_effect(
         "it only tunes quantised training, and FP8 has one recipe here",
@@ -86,29 +81,23 @@ LACKING = table(
     ),
     no_effect(
         "it only tunes a feature that is off",
-        """sgd_momentum muon_* lion_* ema_decay start_weight_decay end_weight_decay rl_* grpo_* langrl_* refit_method
-        logits_save_* logits_load_* qad_teacher_load kl_temperature kl_loss_* dpo_* pref_ftx ref_model refer_model_iter
-        sft_tokenizer_prompt_format lora_r lora_alpha lora_modules_to_save lora_register_forward_hook lora_fusion
-        lora_ckpt_filter lu_lora_lr* fim_rate fim_spm_rate fim_split_sample fim_fragment_rate fim_no_prefix fim_*_token
-        relative_attention_* square_alibi_mask fill_neg_inf alibi_diagonal_opposite yarn_correction_range_round_to_int
-        longrope_freqs_type long_factor short_factor long_mscale short_mscale qk_clip_alpha qk_clip_threshold mup_*
-        mhc_* hc_* use_triton_mhc use_fused_mhc dsa_* no_dsa_* index_* indexer_* use_dsa_absorb
-        use_fused_lightning_indexer* use_fused_sparse_flash_attention use_sparse_flash_attn no_use_sparse_c8_indexer
-        apply_rope_no_in_complex experimental_attention_variant_loss_scale_func o_groups o_lora_rank sliding_window_size
-        compress_ratios compress_rope_theta original_seq_len rope_theta rope_factor max_batch_size moba_* linear_*_dim
-        linear_num_* use_triton_gdn use_triton_swiglu_limit gdp_* mamba_* use_mamba_mem_eff_path
-        disable_mamba_mem_eff_path moe_pad_expert_input_to_capacity moe_token_drop_policy moe_train_capacity_factor
-        moe_no_drop moe_dynamic_padding use_rts expert_interval enable_token_rearrange_opt input_jitter
-        moe_router_quantile_balancing_ema moe_upcycling_granularity shared_expert_gate_output_dimension mtp_spec
-        error_injection_type fault_injector_*""",
+        """sgd_momentum lion_* ema_decay start_weight_decay end_weight_decay rl_* grpo_* langrl_* refit_method
+        logits_save_* logits_load_* qad_teacher_load kl_temperature kl_loss_* lu_lora_lr* fim_rate fim_spm_rate
+        fim_split_sample fim_fragment_rate fim_no_prefix fim_*_token relative_attention_* square_alibi_mask fill_neg_inf
+        alibi_diagonal_opposite yarn_correction_range_round_to_int longrope_freqs_type long_factor short_factor
+        long_mscale short_mscale qk_clip_alpha qk_clip_threshold mup_* mhc_* hc_* use_triton_mhc use_fused_mhc
+        index_skip_topk_offset dsa_indexer_skip_topk_offset experimental_attention_variant_loss_scale_func o_groups
+        o_lora_rank sliding_window_size compress_ratios compress_rope_theta original_seq_len rope_theta rope_factor
+        max_batch_size moba_* use_triton_swiglu_limit gdp_* mamba_* moe_pad_expert_input_to_capacity
+        moe_token_drop_policy moe_train_capacity_factor moe_no_drop moe_dynamic_padding use_rts expert_interval
+        enable_token_rearrange_opt input_jitter moe_router_quantile_balancing_ema moe_upcycling_granularity
+        shared_expert_gate_output_dimension mtp_spec error_injection_type fault_injector_* retro_* sample_rate
+        encoder_tensor_model_parallel_size""",
     ),
     no_effect(
-        "it is for other models than GPT",
-        """retro_* retriever_* bert_* ict_* biencoder_* dino_* vision_pretraining_type vision_backbone_type
-        swin_backbone_type img_h img_w img_dim num_classes num_channels patch_dim classes_fraction
-        data_per_class_fraction head_lr_mult mask_type mask_factor mask_prob short_seq_prob sample_rate iter_per_epoch
-        titles_data_path query_in_block_prob use_one_sent_docs evidence_data_path block_data_path embedding_path
-        report_topk_accuracies faiss_use_gpu output_bert_embeddings decoder_seq_length
-        encoder_tensor_model_parallel_size""",
+        "it chooses a kernel, the rounding or the order of an indexer's channels",
+        """use_dsa_absorb dsa_kernel_backend dsa_indexer_k_norm_fp32 dsa_indexer_rope_interleaved
+        dsa_indexer_rotate_activation use_sparse_flash_attn no_use_sparse_c8_indexer apply_rope_no_in_complex
+        use_triton_gdn use_mamba_mem_eff_path disable_mamba_mem_eff_path""",
     ),
 )

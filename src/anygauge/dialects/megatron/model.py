@@ -4,7 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from anygauge.dialects.megatron import experts, families, rotary, vocabulary
+from anygauge.dialects.megatron import experts, families, rotary, special_layers, vocabulary
+from anygauge.dialects.megatron.lacking_keys import LACKING_LAYERS
+from anygauge.dialects.megatron.layer_patterns import MAX_LAYERS
 from anygauge.dialects.reading import Reading
 from anygauge.dialects.rules import Renamed, into, inverse, table, to
 
@@ -13,7 +15,7 @@ _Rate = Annotated[float, Field(ge=0, lt=1)]
 
 KEYS = table(
     {
-        "num_layers": to(f"{_CONFIG}num_hidden_layers", Annotated[int, Field(gt=0, le=experts.MAX_LAYERS)]),
+        "num_layers": to(f"{_CONFIG}num_hidden_layers", Annotated[int, Field(gt=0, le=MAX_LAYERS)]),
         "encoder_num_layers": Renamed("num_layers"),
         "noop_layers": into(f"{_CONFIG}num_hidden_layers", list[NonNegativeInt]),
         "hidden_size": to(f"{_CONFIG}hidden_size", PositiveInt),
@@ -50,13 +52,13 @@ KEYS = table(
 _NAMED_ACTIVATIONS = {"swiglu": "silu", "squaredrelu": "relu2", "gelu": "gelu"}
 _ACTIVATION_FLAGS = {
     "swiglu": "silu",
+    "quick_geglu": "silu",  # with gpt-oss's factor
     "squared_relu": "relu2",
     "geglu": "gelu",
     "openai_gelu": "gelu_pytorch_tanh",
     "gelu_tanh": "gelu_pytorch_tanh",
 }
-# These only put together what the other keys describe.
-_PLAIN_SPECS = ("local", *(f"mindspeed_llm.tasks.models.spec.{name}_spec" for name in ("qwen3", "deepseek")))
+_NOT_NEMOTRONS = ("rms_norm_eps", "rope_theta", "rope_scaling", "init_style")
 
 
 def translate(reading: Reading) -> None:
@@ -64,31 +66,61 @@ def translate(reading: Reading) -> None:
         reading.refuse(
             "use_checkpoint_args", "Megatron's checkpoints can't be read. Set model.source to a converted one"
         )
-    reading.require("num_layers", "hidden_size", "num_attention_heads", "max_position_embeddings")
-    if reading["spec"] and reading["spec"][0] not in _PLAIN_SPECS:
-        reading.refuse("spec", "layers from a Python module are not supported")
+    depth = () if reading["hybrid_layer_pattern"] else ("num_layers",)
+    reading.require(*depth, "hidden_size", "num_attention_heads", "max_position_embeddings")
     if reading.has("layernorm_epsilon"):
         reading.pass_over("layernorm_epsilon decides", "norm_epsilon")
     vocabulary.translate_size(reading)
     options = _options(reading)
-    if options.get("num_experts") and (options["hidden_act"] != "silu" or options["mlp_bias"]):
-        reading.refuse("num_experts", "experts are supported only with swiglu and disable_bias_linear")
+    whole = options | special_layers.options(reading, options) | {"mtp_num_layers": reading["mtp_num_layers"]}
     if reading["multi_latent_attention"]:
-        source, config = "deepseek_v3", families.common(options) | experts.as_deepseek(reading, options)
-        if unlike := families.unlike_deepseek(options):
-            why = f"it is supported only as DeepSeek has it, and this model differs in {', '.join(unlike)}"
-            reading.refuse("multi_latent_attention", why)
+        source, config = _deepseek(reading, whole)
+    elif switch := special_layers.indexer_switch(reading):
+        return reading.refuse(switch, "sparse attention is supported only with multi_latent_attention")
+    elif families.special_options(whole):
+        source, config = _special(reading, whole)
     else:
         overridden = [key.removeprefix(_CONFIG) for key in reading.around.overrides if key.startswith(_CONFIG)]
         source, config = families.nearest(options, overridden)
     _clear_config(reading)
     reading.settings |= {"model.source": source, "model.init": "random"}
-    reading.settings |= {_CONFIG + key: value for key, value in config.items()}
+    reading.settings |= {_CONFIG + key: value for key, value in config.items() if value is not None}
+    if source == "gemma2":  # its caps and its window are on by default, and a dotted key can't be set to null
+        reading.settings["model.overrides"] = {key: None for key, value in config.items() if value is None}
+    return None
+
+
+def _deepseek(reading: Reading, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    config = families.common(options) | experts.as_deepseek(reading, options)
+    if unlike := families.unlike_deepseek(options):
+        why = f"it is supported only as DeepSeek has it, and this model differs in {', '.join(unlike)}"
+        reading.refuse("multi_latent_attention", why)
+    if not (switch := special_layers.indexer_switch(reading)):
+        return "deepseek_v3", config
+    if not reading["q_lora_rank"]:
+        reading.refuse(switch, "the indexer needs q_lora_rank")
+    return "deepseek_v32", config | special_layers.indexer_sizes(reading)
+
+
+def _special(reading: Reading, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    source, config, unlike = families.nearest_special(options)
+    if unlike:
+        why = f"the nearest family with such options is {source}, and this model differs in {', '.join(unlike)}"
+        reading.refuse(families.special_options(options)[0], why)
+    elif source == "glm4_moe":
+        config |= experts.deepseek_mixture(reading, options)
+    elif source == "nemotron_h":
+        config = {key: value for key, value in config.items() if key not in _NOT_NEMOTRONS}
+        reading.change("new weights", "they have the distributions of transformers' Nemotron-H")
+        has_experts = options.get("scoring_func") == "sigmoid" and options["shared_expert_intermediate_size"]
+        if set(options["hybrid_layer_pattern"]) - set("M*-E" if has_experts else "M*-"):
+            reading.refuse("hybrid_layer_pattern", "it may have M, * and -; and E with sigmoid and a shared expert")
+    return source, config
 
 
 def leave_to_source(reading: Reading) -> None:
     _clear_config(reading)
-    reading.pass_over("the model comes from model.source", *KEYS, *rotary.KEYS)
+    reading.pass_over("the model comes from model.source", *KEYS, *rotary.KEYS, *special_layers.KEYS, *LACKING_LAYERS)
     reading.change("the model", "its sizes, options and dropout are those of model.source's config.json")
 
 
@@ -115,7 +147,7 @@ def _options(reading: Reading) -> dict[str, Any]:
         "norm_eps": reading["layernorm_epsilon"] or reading["norm_epsilon"],
         "qk_norm": reading["qk_layernorm"],
         "hidden_act": activation,
-        "gated_mlp": activation == "silu" or reading["gated_linear_unit"] or reading["geglu"],
+        "gated_mlp": activation == "silu" or any(reading[key] for key in ("gated_linear_unit", "geglu", "gelu_tanh")),
         "qkv_bias": biased or reading["add_qkv_bias"],
         "attention_bias": biased or reading["add_dense_bias"],
         "mlp_bias": biased,
@@ -126,7 +158,7 @@ def _options(reading: Reading) -> dict[str, Any]:
 
 
 def _layers(reading: Reading) -> int:
-    layers: int = reading["num_layers"]
+    layers: int = len(special_layers.hybrid_pattern(reading) or "") or reading["num_layers"]
     if not reading["noop_layers"] or reading.overridden(f"{_CONFIG}num_hidden_layers"):
         return layers
     reading.change("noop_layers", "these layers are left out, and the others numbered without them")

@@ -1,29 +1,27 @@
-"""The optimizer, the batch size, the run's length and the learning rate. Megatron counts the last two in examples."""
+"""The batch size, the run's length and the learning rate. Megatron counts the last two in examples."""
 
+import itertools
+import re
 from fractions import Fraction
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from anygauge.dialects.megatron.layout import data_ranks
 from anygauge.dialects.reading import Reading
-from anygauge.dialects.rules import Renamed, into, refused, table, to
+from anygauge.dialects.rules import Renamed, into, table, to
 
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Length = Annotated[int, Field(gt=0, lt=2**62)]
 
 KEYS = table(
     {
-        "lr": to("optimizer.lr", NonNegativeFloat),
-        "weight_decay": to("optimizer.weight_decay", NonNegativeFloat, 0.01),
-        "clip_grad": to("optimizer.clip_norm", NonNegativeFloat, 1.0),
-        "adam_eps": to("optimizer.eps", PositiveFloat, 1e-8),
-        "adam_beta1": into("optimizer.betas", float, 0.9),
-        "adam_beta2": into("optimizer.betas", float, 0.999),
         "global_batch_size": to("train.batch_size", PositiveInt),
         "micro_batch_size": into("train.batch_size, if global_batch_size is absent", PositiveInt),
         "batch_size": Renamed("micro_batch_size"),
         "rampup_batch_size": into("train.ramp_start, ramp_increment, ramp_examples", list[NonNegativeInt]),
+        "step_batch_size_schedule": into("train.batch_size, ramp_start, ramp_increment, ramp_examples", Any),
+        "iterations_to_skip": into("train.skip_steps", list[PositiveInt]),
         "train_iters": to("train.steps", _Length),
         "train_samples": to("train.examples", _Length),
         "min_lr": to("schedule.min_lr", NonNegativeFloat, 0.0),
@@ -42,34 +40,31 @@ KEYS = table(
             )
         },
     },
-    refused("an optimizer other than Adam", "optimizer", "adam"),
-    refused("an average of the weights", "optimizer_selection", "fused_adamw", "fused_torch_adamw"),
-    refused("a changing weight decay", "weight_decay_incr_style", "constant"),
-    refused("weight decay on only some norms", "apply_wd_to_qk_layernorm no_weight_decay_cond_type"),
-    refused("a rate of their own for the embeddings", "decoupled_lr decoupled_min_lr"),
-    refused("a batch size that rises other than by rampup_batch_size", "step_batch_size_schedule"),
 )
 
 _SHAPES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "inverse-square-root": "inverse_sqrt"}
+_STEP = re.compile(r"(\d{1,18}(?:\.\d{1,9})?)([KMBT]?):(\d{1,9})\b")
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 _WSD_SHAPES = {"linear": "linear", "cosine": "cosine", "exponential": "exponential", "minus_sqrt": "sqrt"}
 
 
 def translate(reading: Reading) -> None:
     reading.found.schedule_by_length = bool(reading["lr_warmup_fraction"])
     settings = reading.settings
-    settings["optimizer.betas"] = [reading["adam_beta1"], reading["adam_beta2"]]
+    settings["train.skip_steps"] = reading["iterations_to_skip"] or None
+    ramp = _stepped_ramp(reading) if reading["step_batch_size_schedule"] else reading["rampup_batch_size"]
     reading.require(
         "lr",
         "seq_length",
         "global_batch_size" if reading["global_batch_size"] else "micro_batch_size",
         "train_samples" if reading["train_samples"] else "train_iters",
     )
-    if reading["global_batch_size"]:
+    if reading["global_batch_size"] or reading["step_batch_size_schedule"]:
         reading.pass_over("micro-batches are sized to fit the memory", "micro_batch_size")
     else:
         reading.batch_by_ranks(reading["micro_batch_size"], data_ranks(reading))
-    batch = settings["train.batch_size"] or 1  # an unreadable override is refused later
-    ramps = _ramp(reading, batch)
+    batch = settings.get("train.batch_size") or 1  # an unreadable override is refused later
+    ramps = _ramp(reading, ramp, batch)
     if reading.overridden("train.examples") and not reading.overridden("train.steps"):
         settings["train.steps"] = None
     steps, examples = settings["train.steps"], settings["train.examples"]
@@ -77,12 +72,27 @@ def translate(reading: Reading) -> None:
     if steps or not (ramps or length % batch):
         settings |= {"train.steps": length // batch, "train.examples": None}
     elif ramps:
-        _finish_ramp(reading, batch, length)
+        _finish_ramp(reading, ramp, batch, length)
     _schedule(reading, batch, length, ramps)
 
 
-def _ramp(reading: Reading, batch: int) -> bool:
-    match reading["rampup_batch_size"]:
+def _stepped_ramp(reading: Reading) -> list[int] | None:
+    """Where the sizes rise evenly, it is a ramp. Each holds from a number of tokens on."""
+    reading.require("seq_length")
+    steps = sorted(
+        (int(Fraction(tokens) * _UNITS[unit]) // reading["seq_length"], int(size))
+        for tokens, unit, size in _STEP.findall(str(reading["step_batch_size_schedule"]).upper())
+    )
+    rises = {(later[0] - earlier[0], later[1] - earlier[1]) for earlier, later in itertools.pairwise(steps)}
+    if len(rises) != 1 or steps[0][0] or min(*min(rises), steps[0][1]) <= 0:
+        reading.refuse("step_batch_size_schedule", "only equal rises at equal distances are supported: 0:8 1B:16 2B:24")
+        return None
+    reading.settings["train.batch_size"] = steps[-1][1]
+    return [steps[0][1], min(rises)[1], steps[-1][0]]
+
+
+def _ramp(reading: Reading, sizes: list[int] | None, batch: int) -> bool:
+    match sizes:
         case None | []:
             return False
         case [start, increment, examples] if start and increment:
@@ -96,14 +106,15 @@ def _ramp(reading: Reading, batch: int) -> bool:
     return False
 
 
-def _finish_ramp(reading: Reading, batch: int, examples: int) -> None:
+def _finish_ramp(reading: Reading, sizes: Any, batch: int, examples: int) -> None:
     """Megatron takes a step that starts within the ramp, even if that goes past `train_samples`."""
     from anygauge.data.order import Ramp, StreamOrder  # imports NumPy
 
-    ramp = Ramp(*reading["rampup_batch_size"])
+    ramp = Ramp(*sizes)
     order = StreamOrder([1], [1.0], batch, ramp, 0, False)
     steps = order.steps_within(examples)
-    if order.examples_after(steps) <= min(examples, ramp.examples):
+    taken = order.examples_after(steps)
+    if taken < examples if reading["step_batch_size_schedule"] else taken <= min(examples, ramp.examples):
         reading.settings |= {"train.steps": steps + 1, "train.examples": None}
 
 

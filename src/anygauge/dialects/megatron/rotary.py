@@ -17,6 +17,8 @@ KEYS = table(
         "rotary_base": into("model.overrides.rope_theta", PositiveFloat, 10000.0),
         "rotary_percent": into("model.overrides.partial_rotary_factor", Annotated[float, Field(gt=0, le=1)], 1.0),
         "rotary_interleaved": into("model.overrides.rope_interleave", bool, False),
+        "use_glm_rope": into("model.overrides.rope_interleave", bool, False),
+        "partial_rotary_factor": into("model.overrides.partial_rotary_factor", Annotated[float, Field(gt=0, le=1)]),
         "rotary_seq_len_interpolation_factor": into(_SCALING, PositiveFloat),
         "use_rope_scaling": into(_SCALING, bool, False),
         "rope_scaling_type": into(_SCALING, str),
@@ -54,8 +56,8 @@ def options(reading: Reading) -> dict[str, Any]:
         "position_embedding_type": "rope",
         "rope_theta": reading["rotary_base"],
         "rope_scaling": _scaling(reading),
-        "partial_rotary_factor": reading["rotary_percent"],
-        "rope_interleave": reading["rotary_interleaved"],
+        "partial_rotary_factor": reading["partial_rotary_factor"] or reading["rotary_percent"],
+        "rope_interleave": reading["rotary_interleaved"] or reading["use_glm_rope"],
     }
 
 

@@ -34,6 +34,7 @@ _TYPES = {
     "Llama2Tokenizer": ("pieces", 32000),
     "HuggingFaceTokenizer": ("folder", 128256),
     "PretrainedFromHF": ("folder", 128256),
+    "SFTTokenizer": ("folder", 131072),
     "TikTokenizer": ("stated", 131072),
     "NullTokenizer": ("none", 131072),
 }

@@ -1,0 +1,175 @@
+"""MindSpeed-LLM's posttrain_gpt.py and its LoRA, and Megatron's own `--sft`."""
+
+import json
+from pathlib import PurePath
+from typing import Any
+
+from pydantic import PositiveFloat, PositiveInt
+
+from anygauge.data.readers.files import is_data_file
+from anygauge.dialects.reading import Reading
+from anygauge.dialects.rules import into, no_effect, refused, table
+from anygauge.job.places import user_path
+
+_OF_RAW_ROWS = {
+    "handler_name": into("data.mode", str),
+    "prompt_type": into("data.template", str),
+    "prompt_type_path": into("data.template", str),
+    "enable_thinking": into("data.thinking", bool),
+    "map_keys": into("data.columns", Any),
+    "pack": into("data.mode", bool, False),
+}
+_OF_DPO = table(
+    {"dpo_beta": into("train.dpo_beta", PositiveFloat, 0.1), "ref_model": into("train.dpo_reference", str)},
+    refused("this loss for DPO", "dpo_loss_type", "sigmoid"),
+    refused("this loss for DPO", "dpo_label_smoothing pref_ftx"),
+    no_effect("the reference is a Hugging Face model, which has one step", "refer_model_iter"),
+)
+_OF_LORA = table(
+    {"lora_r": into("lora.rank", PositiveInt, 16), "lora_alpha": into("lora.alpha", PositiveFloat, 32)},
+    refused("an adapter in Megatron's format", "lora_load"),
+    refused("LU-LoRA", "lu_lora_final_layer_index"),
+    no_effect("MindSpeed does not read it", "lora_modules_to_save"),
+    no_effect("the kernels are ours, and only the adapter is saved", "lora_fusion lora_register_* lora_ckpt_filter"),
+)
+
+KEYS = table(
+    _OF_RAW_ROWS,
+    _OF_DPO,
+    _OF_LORA,
+    {
+        "stage": into("train.method", str),
+        "is_instruction_dataset": into("data.mode", bool, False),
+        "is_pairwise_dataset": into("data.mode", bool, False),
+        "neat_pack": into("data.mode", bool, False),
+        "lora_target_modules": into("lora.targets", list[str]),
+        "sft": into("data.mode", bool, False),
+        "sft_tokenizer_prompt_format": into("data.template", str, "nemotron-h-aligned"),
+    },
+    refused("rows that are longer than seq_length, or that are cut at their end,", "no_cut_token cut_max_seqlen"),
+)
+
+_HANDLERS = {
+    method: {f"{style}Style{kind}Handler": True for style in ("Alpaca", "Sharegpt")}
+    for method, kind in (("sft", "Instruction"), ("dpo", "Pairwise"))
+}
+_TEMPLATES = {"qwen_lf": "qwen"} | {name: name for name in ("qwen", "qwen3", "llama2", "llama3", "deepseek3", "empty")}
+_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output"} | {
+    name: name for name in ("system", "history", "messages", "tools", "chosen", "rejected")
+}
+_TARGETS = {
+    "linear_qkv": ["q_proj", "k_proj", "v_proj"],
+    "linear_proj": ["o_proj"],
+    "linear_fc1": ["gate_proj", "up_proj"],
+    "linear_fc2": ["down_proj"],
+}
+
+
+def takes_rows(reading: Reading) -> bool:
+    return any(reading[key] for key in ("stage", "is_instruction_dataset", "is_pairwise_dataset", "sft"))
+
+
+def is_raw(source: Any) -> bool:
+    """MindSpeed tokenizes a file or a folder itself. Anything else is the prefix of what it has tokenized."""
+    return isinstance(source, str) and (is_data_file(PurePath(source)) or user_path(source).is_dir())
+
+
+def translate_rows(reading: Reading) -> None:
+    """After the data's paths."""
+    settings = reading.settings
+    if not takes_rows(reading):
+        return reading.pass_over("it is for fine-tuning", *_OF_RAW_ROWS, *_OF_DPO, "neat_pack")
+    stages = {"sft": "sft", "dpo": "dpo", None: "dpo" if reading["is_pairwise_dataset"] else "sft"}
+    method = reading.choose("stage", stages) or "sft"
+    settings |= {"train.method": method, "data.mode": "pairs" if method == "dpo" else "rows"}
+    settings |= {"data.attend_across_documents": None, "data.predict_across_documents": None}
+    if method == "dpo":
+        settings["train.dpo_beta"] = reading["dpo_beta"]
+        if reading["ref_model"] not in (None, reading["load"]):
+            reading.refuse("ref_model", "the reference is the model that the run starts from")
+    else:
+        reading.pass_over("it is for DPO", *_OF_DPO)
+        if not reading["calculate_per_token_loss"]:
+            reading.change("calculate_per_token_loss", "a step's tokens weigh the same, and not its micro-batches")
+    if reading["sft"]:
+        if reading.choose("sft_tokenizer_prompt_format", {"default": True}):
+            settings["data.train_on"] = "all"
+    else:
+        _mindspeed_rows(reading, method)
+    if not reading.overridden("data.train"):  # with weights, a step runs on into the next epoch, as in Megatron
+        sources = settings["data.train"]
+        settings["data.weights"] = settings.get("data.weights") or (None if isinstance(sources, list) else [1.0])
+    return None
+
+
+def _mindspeed_rows(reading: Reading, method: str) -> None:
+    settings = reading.settings
+    if isinstance(settings["data.train"], list):
+        reading.refuse("data_path", "MindSpeed fine-tunes on only its first entry. Give that alone")
+    for key in filter(settings.get, ("data.val", "data.test")):
+        reading.change("data_path", f"it gives every split, since MindSpeed reads no other. Set {key} for one")
+        settings[key] = None
+    raw = is_raw(reading.native("data.train"))
+    if reading["neat_pack"] and (reading["pack"] or not raw) and method == "sft":
+        settings |= {"data.mode": "packs", "data.attend_across_documents": not reading["reset_attention_mask"]}
+        reading.change("neat_pack", "the rows are packed anew, so other rows share a pack")
+    elif reading["reset_attention_mask"] and method == "sft" and (reading["pack"] or not raw):
+        reading.refuse(
+            "reset_attention_mask", "attention that starts again at each EOS is not supported. Use neat_pack"
+        )
+    elif raw and reading["pack"]:
+        settings["data.mode"] = "packs"
+    if raw:
+        return _raw_rows(reading, method)
+    reading.pass_over("the rows are already tokens", *_OF_RAW_ROWS)
+    if not reading.overridden("data.train"):
+        settings["data.train"] = f"{settings['data.train']}_packed_{'chosen_' * (method == 'dpo')}input_ids_document"
+    return None
+
+
+def _raw_rows(reading: Reading, method: str) -> None:
+    settings = reading.settings
+    if reading["handler_name"]:
+        reading.choose("handler_name", _HANDLERS[method])
+    reading.change("data_path", "a row of seq_length tokens or more is cut, where MindSpeed may leave it out")
+    try:
+        names = json.loads(reading["map_keys"] or "{}")
+        settings["data.columns"] = {_COLUMNS[theirs]: column or None for theirs, column in names.items()} or None
+    except (ValueError, TypeError, KeyError, AttributeError):
+        reading.refuse("map_keys", f"only a JSON object with keys among {', '.join(_COLUMNS)} is supported")
+    if reading.overridden("data.template"):
+        return reading.pass_over("data.template overrides it", "prompt_type", "prompt_type_path")
+    if PurePath(reading["prompt_type_path"] or "").parts[-3:] not in ((), ("configs", "finetune", "templates.json")):
+        reading.refuse("prompt_type_path", "templates of your own are not read. Set data.template to a Jinja file")
+    reading.require("prompt_type")
+    if reading["prompt_type"] not in _TEMPLATES:
+        why = "we lack this template. Give the prefix that preprocess_data.py wrote, or set data.template"
+        return reading.refuse("prompt_type", why)
+    settings["data.template"] = _TEMPLATES[reading["prompt_type"]]
+    if reading["prompt_type"] == "qwen":
+        settings["data.system"] = "You are a helpful assistant."
+        reading.change("prompt_type", "the line break after each answer is trained too")
+    elif reading["prompt_type"] == "qwen3" and reading["enable_thinking"] is None:
+        reading.change("enable_thinking", "an answer's empty block of reasoning is trained. With false it is not")
+    settings["data.thinking"] = reading["enable_thinking"]
+    return None
+
+
+def translate_lora(reading: Reading) -> None:
+    """After the model."""
+    if not (modules := reading["lora_target_modules"]):
+        return reading.pass_over("lora_target_modules is not set", *_OF_LORA)
+    names = dict(_TARGETS)
+    if reading["multi_latent_attention"]:
+        names["linear_qkv"] = ["q_a_proj" if reading["q_lora_rank"] else "q_proj", "kv_a_proj_with_mqa"]
+    if not set(modules) <= set(names) or reading["linear_attention_freq"] or reading["hybrid_layer_pattern"]:
+        return reading.refuse("lora_target_modules", f"only {', '.join(names)} are supported, and in no hybrid")
+    is_all = set(modules) == set(names) and not reading["multi_latent_attention"]
+    reading.settings |= {
+        "lora.rank": reading["lora_r"],
+        "lora.alpha": reading["lora_alpha"],
+        "lora.targets": "all" if is_all else [name for module in modules for name in names[module]],
+    }
+    if {"linear_qkv", "linear_fc1"} & set(modules):
+        reading.change("lora_target_modules", "as in PEFT, Q, K, V, gate and up each have an A, where they shared two")
+    return None

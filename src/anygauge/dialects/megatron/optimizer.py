@@ -1,0 +1,91 @@
+"""Adam or Muon, and the tensors that have a rate or a decay of their own."""
+
+from typing import Any
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from anygauge.dialects.reading import Reading
+from anygauge.dialects.rules import Renamed, Rule, into, no_effect, refused, table, to
+
+_GROUPS = "optimizer.param_groups"
+_OFFSETS = ("apply_layernorm_1p", "layernorm_zero_centered_gamma", "add_rmsnorm_offset")
+_GAINS_LESS_ONE = ("qwen3_next", "qwen3_5_text", "gemma2")
+_MUON = table(
+    {
+        "muon_momentum": into("optimizer.muon_momentum", float, 0.9),
+        "muon_nesterov": into("optimizer.muon_nesterov", bool, False),
+        "muon_num_ns_steps": into("optimizer.muon_steps", PositiveInt, 5),
+        "muon_scale_mode": into("optimizer.muon_rms", str, "spectral"),
+        "muon_extra_scale_factor": into("optimizer.muon_rms", PositiveFloat, 1.0),
+        "muon_coefficient_type": into("optimizer.kind", str, "quintic"),
+        "muon_tp_mode": into("optimizer.kind", str, "duplicated"),
+    },
+    refused("Muon on Q, K and V together", "muon_no_split_qkv"),
+    refused("Muon on Q, K and V together", "muon_split_qkv", True),
+    refused("another optimizer than Adam beside Muon", "muon_scalar_optimizer", "adam"),
+    no_effect("it changes only the rounding", "muon_fp32_matmul_prec muon_use_syrk"),
+)
+
+KEYS = table(
+    _MUON,
+    {
+        "optimizer": into("optimizer.kind", str, "adam"),
+        "lr": to("optimizer.lr", NonNegativeFloat),
+        "weight_decay": to("optimizer.weight_decay", NonNegativeFloat, 0.01),
+        "clip_grad": to("optimizer.clip_norm", NonNegativeFloat, 1.0),
+        "adam_eps": to("optimizer.eps", PositiveFloat, 1e-8),
+        "adam_beta1": into("optimizer.betas", float, 0.9),
+        "adam_beta2": into("optimizer.betas", float, 0.999),
+        "decoupled_lr": into(_GROUPS, NonNegativeFloat),
+        "decoupled_min_lr": into(_GROUPS, NonNegativeFloat),
+        "apply_wd_to_qk_layernorm": into(_GROUPS, bool, False),
+        "muon_use_nesterov": Renamed("muon_nesterov"),
+    },
+    dict.fromkeys(_OFFSETS, Rule("no effect", "a gain that is stored less one is the same maths", bool)),
+    refused("an average of the weights", "optimizer_selection", "fused_adamw", "fused_torch_adamw"),
+    refused("a changing weight decay", "weight_decay_incr_style", "constant"),
+    refused("weight decay on only some norms", "no_weight_decay_cond_type"),
+)
+
+
+def translate(reading: Reading) -> None:
+    reading.settings["optimizer.betas"] = [reading["adam_beta1"], reading["adam_beta2"]]
+    if reading.choose("optimizer", {"adam": False, "muon": True, "dist_muon": True}):
+        _muon(reading)
+    else:
+        reading.pass_over("the optimizer is not Muon", *_MUON)
+    if not reading["lora_target_modules"]:  # which freezes the tables and the norms
+        reading.settings[_GROUPS] = [*_tables(reading), *_qk_norms(reading)] or None
+
+
+def _muon(reading: Reading) -> None:
+    scale = reading["muon_extra_scale_factor"]
+    rms = reading.choose("muon_scale_mode", {"spectral": scale} | ({"shape_scaling": None} if scale == 1 else {}))
+    reading.settings["optimizer"] = {"muon_rms": rms}  # under a dotted key, None would set nothing
+    reading.settings |= {
+        "optimizer.kind": "muon",
+        "optimizer.muon_momentum": reading["muon_momentum"],
+        "optimizer.muon_nesterov": reading["muon_nesterov"],
+        "optimizer.muon_steps": reading["muon_num_ns_steps"],
+    }
+    how = "Newton-Schulz has PyTorch's coefficients, takes each matrix whole, and takes gate and up apart"
+    reading.change("optimizer", how)
+
+
+def _tables(reading: Reading) -> list[dict[str, Any]]:
+    if reading["decoupled_lr"] is None:
+        reading.pass_over("decoupled_lr is not set", "decoupled_min_lr")
+        return []
+    floor = reading["min_lr"] if reading["decoupled_min_lr"] is None else reading["decoupled_min_lr"]
+    embedding = "model.embeddings.weight" if reading["hybrid_layer_pattern"] else "model.embed_tokens.weight"
+    return [{"match": [embedding, "lm_head.weight"], "lr": reading["decoupled_lr"], "min_lr": floor}]
+
+
+def _qk_norms(reading: Reading) -> list[dict[str, Any]]:
+    if not (reading["apply_wd_to_qk_layernorm"] and reading["qk_layernorm"]):
+        reading.pass_over("the model has no such norms", "apply_wd_to_qk_layernorm")
+        return []
+    ours_are_offset = reading["attention_output_gate"] or reading.native("model.source") in _GAINS_LESS_ONE
+    if reading["multi_latent_attention"] or ours_are_offset != any(reading[key] for key in _OFFSETS):
+        reading.refuse("apply_wd_to_qk_layernorm", "these norms are stored otherwise here, and would decay elsewhere")
+    return [{"match": ["*.q_norm.*", "*.k_norm.*"], "weight_decay": reading["weight_decay"]}]

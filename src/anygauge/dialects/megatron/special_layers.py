@@ -1,0 +1,137 @@
+"""The options that `gpt` lacks, and that only one or two of our other families have."""
+
+from typing import Any
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from anygauge.dialects.megatron.layer_patterns import listed
+from anygauge.dialects.reading import Reading
+from anygauge.dialects.rules import Renamed, changed, into, no_effect, plain, refused, table
+
+_CONFIG = "model.overrides."
+
+# Each is an option under its own name, which is off unless it differs from its default.
+SWITCHES: dict[str, tuple[Any, Any]] = {
+    "post_norm": (bool, False),
+    "input_embeds_norm": (bool, False),
+    "output_logit_softcapping": (PositiveFloat, None),
+    "attn_logit_softcapping": (PositiveFloat, None),
+    "query_pre_attn_scalar": (PositiveFloat, None),
+    "interleave_sliding_window": (PositiveInt, None),
+    "window_attn_skip_freq": (Any, None),
+    "softmax_type": (str, "vanilla"),
+    "quick_geglu": (bool, False),
+    "glu_linear_offset": (float, 0.0),
+    "activation_func_clamp_value": (PositiveFloat, None),
+    "attention_output_gate": (bool, False),
+    "linear_attention_freq": (Any, None),
+    "moe_shared_expert_gate": (bool, False),
+    "hybrid_layer_pattern": (str, None),
+    "moe_latent_size": (PositiveInt, None),
+}
+_SIZES = {
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "mamba_state_dim": 128,
+    "mamba_head_dim": 64,
+    "mamba_num_groups": 8,
+    "mamba_num_heads": None,
+}
+_INDEXER = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
+
+KEYS = table(
+    {name: into("model.source, model.overrides", kind, off) for name, (kind, off) in SWITCHES.items()},
+    {name: into(f"the mixers' sizes in {_CONFIG[:-1]}", PositiveInt, size) for name, size in _SIZES.items()},
+    {name: into(_CONFIG + name, PositiveInt, size) for name, size in _INDEXER.items()},
+    {name.replace("index", "dsa_indexer"): Renamed(name) for name in _INDEXER},
+    {
+        "experimental_attention_variant": into("model.source", str),
+        "enable_dsa_indexer": into("model.source", bool, False),
+        "full_attention_interval": Renamed("linear_attention_freq"),
+        "mamba_d_conv": Renamed("linear_conv_kernel_dim"),
+        "shared_expert_gate": Renamed("moe_shared_expert_gate"),
+        "hybrid_override_pattern": Renamed("hybrid_layer_pattern"),
+    },
+    no_effect("hybrid_layer_pattern decides", "is_hybrid_model"),
+    refused("an indexer that several layers share", "index_topk_freq dsa_indexer_topk_freq", 1),
+    refused("an indexer that several layers share", "index_topk_pattern index_share_for_mtp_iteration"),
+    refused("this kind of indexer", "indexer_qk_quant_scheme index_quant_scheme"),
+    refused("this kind of indexer", "dsa_indexer_scoring_relu", True),
+    changed("the indexer's norm has an epsilon of 1e-6", "dsa_indexer_k_norm_epsilon", 1e-6),
+)
+# They say how the indexer learns, so they count even where the model comes from elsewhere.
+INDEXER_LOSS = {
+    "indexer_loss_coeff": into("train.indexer", NonNegativeFloat, 1.0),
+    "dsa_indexer_loss_coeff": into("train.indexer", NonNegativeFloat, 0.0),
+    "dsa_indexer_use_sparse_loss": into("train.indexer", bool, False),
+}
+
+_MINDSPEED = "mindspeed_llm.tasks.models.spec."
+# These only put together what the other keys describe.
+_SPECS = (
+    "local",
+    "megatron.core.models.hybrid.hybrid_layer_specs",
+    "megatron.core.models.mamba.mamba_layer_specs",
+    *(f"{_MINDSPEED}{name}_spec" for name in ("qwen3", "deepseek", "bailing", "gemma2", "qwen3_next")),
+)
+
+
+def options(reading: Reading, gpt: dict[str, Any]) -> dict[str, Any]:
+    spec, layers = (reading["spec"] or ["local"])[0], gpt["num_hidden_layers"]
+    if spec not in _SPECS:
+        reading.refuse("spec", "layers from a Python module are not supported")
+    found = {name: reading[name] for name in (*SWITCHES, *_SIZES)}
+    if spec != f"{_MINDSPEED}gemma2_spec":
+        reading.pass_over("only the layers of gemma2_spec read it", "post_norm", "interleave_sliding_window")
+        found |= {"post_norm": False, "interleave_sliding_window": None}
+    if reading["experimental_attention_variant"]:
+        reading.choose("experimental_attention_variant", {"dsa": True, "gated_delta_net": True})
+    if spec == f"{_MINDSPEED}qwen3_next_spec":
+        found["attention_output_gate"] = True
+    elif reading["experimental_attention_variant"] != "gated_delta_net":
+        reading.pass_over("no layer has linear attention", "linear_attention_freq")
+        found["linear_attention_freq"] = None
+    for key, kind in (("window_attn_skip_freq", "sliding_attention"), ("linear_attention_freq", "linear_attention")):
+        every = plain(found[key])
+        if every and type(every) is int:
+            found[key] = [kind if (layer + 1) % every else "full_attention" for layer in range(layers)]
+        else:
+            found[key] = [kind if on else "full_attention" for on in listed(reading, key, layers)] if every else None
+    return found | {
+        "hybrid_layer_pattern": hybrid_pattern(reading),
+        "mamba_num_heads": found["mamba_num_heads"] or 2 * gpt["hidden_size"] // found["mamba_head_dim"],
+        "query_scale": found["query_pre_attn_scalar"] or gpt["head_dim"],
+    }
+
+
+def hybrid_pattern(reading: Reading) -> str | None:
+    """Without the marks between pipeline stages, and the layers of multi-token prediction."""
+    return (reading["hybrid_layer_pattern"] or "").partition("/")[0].replace("|", "") or None
+
+
+def indexer_switch(reading: Reading) -> str | None:
+    """The key that asks for sparse attention."""
+    if reading["experimental_attention_variant"] == "dsa":
+        return "experimental_attention_variant"
+    return "enable_dsa_indexer" if reading["enable_dsa_indexer"] else None
+
+
+def indexer_sizes(reading: Reading) -> dict[str, int]:
+    return {name: reading[name] for name in _INDEXER}
+
+
+def translate_indexer_loss(reading: Reading) -> None:
+    if not (switch := indexer_switch(reading)):
+        return reading.pass_over("attention is dense", *INDEXER_LOSS, *_INDEXER)
+    key = "indexer_loss_coeff" if switch == "enable_dsa_indexer" else "dsa_indexer_loss_coeff"
+    on_selected = switch == "enable_dsa_indexer" or reading["dsa_indexer_use_sparse_loss"]
+    if not reading[key]:
+        reading.settings["train.indexer"] = "frozen"
+    elif not on_selected and (reading["seq_length"] or 0) > reading["index_topk"]:
+        reading.refuse("dsa_indexer_use_sparse_loss", "the indexer learns only from the selected keys. Set it")
+    elif reading[key] != 1:
+        reading.change(key, "the weight is 1. No other loss reaches the indexer, so that shows only in clipping")
+    return None
