@@ -5,7 +5,23 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from anygauge import recipes
-    from anygauge.api import chat, compare, doctor, evaluate, export, generate, plan, prepare, push, submit, train, tune
+    from anygauge.api import (
+        branch,
+        chat,
+        compare,
+        doctor,
+        documents,
+        evaluate,
+        export,
+        generate,
+        plan,
+        prepare,
+        push,
+        rewind,
+        submit,
+        train,
+        tune,
+    )
     from anygauge.job.errors import InputError, RunError, StopTraining
     from anygauge.job.schema import Job
     from anygauge.loader import load_job
@@ -17,9 +33,11 @@ __all__ = [
     "Job",
     "RunError",
     "StopTraining",
+    "branch",
     "chat",
     "compare",
     "doctor",
+    "documents",
     "evaluate",
     "export",
     "generate",
@@ -28,6 +46,7 @@ __all__ = [
     "prepare",
     "push",
     "recipes",
+    "rewind",
     "submit",
     "train",
     "tune",

@@ -4,7 +4,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from anygauge.job.load import Overrides, build_job, parse_overrides, run_folder
 from anygauge.job.places import PathLike, user_path
 from anygauge.job.python_rows import source_name
 from anygauge.job.schema import Job
+from anygauge.job.step_ranges import Steps
 from anygauge.job.user_code import Code, UserCode
 from anygauge.launch import process
 from anygauge.launch.launchers import is_first_rank, rank_seat
@@ -142,6 +143,47 @@ def submit(job: Job | PathLike, *, to: str, dry_run: bool = False, accept_change
     if to == "slurm":
         return (slurm.script if dry_run else slurm.submit)(job, accept_changes)
     return (kubernetes.manifests if dry_run else kubernetes.submit)(job, accept_changes)
+
+
+def branch(
+    run: PathLike,
+    out: PathLike,
+    overrides: Overrides = (),
+    *,
+    step: int | None = None,
+    code: Code = (),
+    quiet: bool = False,
+) -> Job:
+    """Make `out` a new run that goes on from a checkpoint of `run`, with some keys changed. Returns its job, to train.
+
+    It has the checkpoint's weights, optimizer state and place in the data. `step` defaults to the latest checkpoint.
+    """
+    own_code = UserCode(code)
+    from anygauge.launch.keeping import with_kept_inputs
+    from anygauge.training.steering import branch
+
+    fork = branch.find_fork(os.fspath(run), step)
+    job = checked_job(branch.branch_job(fork, user_path(out), overrides))
+    with closing(_reporter(quiet)) as reporter, with_kept_inputs(job, False, reporter) as job:
+        return branch.branch(fork, job, own_code, reporter)
+
+
+def rewind(run: PathLike, *, to: int | None = None, skip: Steps = (), quiet: bool = False) -> Job:
+    """Take a run back to the checkpoint of step `to`, to pass over the steps `skip`. Returns its job, to train.
+
+    `to` defaults to the latest checkpoint before those steps. What came after it is set aside, and not deleted.
+    """
+    from anygauge.training.steering.rewind import rewind
+
+    return rewind(user_path(run), to, skip, _reporter(quiet))
+
+
+def documents(run: PathLike, step: int, *, quiet: bool = False) -> list[dict[str, Any]]:
+    """What a step of a run trains on, with an item for each document or row in each of its examples."""
+    from anygauge.training.steering.documents import documents
+
+    with closing(_reporter(quiet)) as reporter:
+        return documents(user_path(run), step, reporter)
 
 
 def plan(
@@ -277,6 +319,7 @@ def export(
     dtype: str | None = None,
     base: PathLike | None = None,
     template: str = "auto",
+    average: Steps | None = None,
     quiet: bool = False,
 ) -> "Export":
     """Write a run's result as a Hugging Face folder (`hf`) or a GGUF file (`gguf`), with any adapter merged in.
@@ -284,6 +327,7 @@ def export(
     The format is hf unless `out` ends in .gguf. The type is fp32 for hf and fp16 for gguf, unless given.
     GGUF's types of fewer than 8 bits, such as q4_k_m, need llama.cpp's llama-quantize on the PATH.
     `base` replaces the base model that an adapter names, and `template` the chat template that is saved with it.
+    With `average`, such as "800-1000" or [800, 900], the weights are the mean of the run's checkpoints of those steps.
     """
     path = user_path(out)
     format = format or ("gguf" if path.suffix.lower() == ".gguf" else "hf")
@@ -296,7 +340,11 @@ def export(
     else:
         from anygauge.serving.gguf.export import export as write
     dtype = dtype or ("fp32" if format == "hf" else "fp16")
-    return write(os.fspath(run), path, dtype, _reporter(quiet), os.fspath(base) if base else None, template)
+    from anygauge.serving.average import averaged
+
+    reporter = _reporter(quiet)
+    with nullcontext(os.fspath(run)) if average is None else averaged(os.fspath(run), average, path, reporter) as name:
+        return write(name, path, dtype, reporter, os.fspath(base) if base else None, template)
 
 
 def compare(

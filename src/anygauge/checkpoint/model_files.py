@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -73,6 +74,18 @@ class ModelFiles:
                 path.unlink()
                 remove_if_empty(path.parent)
             _move_aside(path, warn)
+        self._list({})
+
+    def move_to(self, other: "ModelFiles") -> None:
+        """The config leaves first, so that half a model can't be opened here."""
+        written = {name: stamp for name, stamp in self._written().items() if (self._folder / name).is_file()}
+        if not written:
+            return
+        other._list(written)
+        for name in sorted(written, key=_CONFIGS.__contains__, reverse=True):
+            (other._folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(self._folder / name, other._folder / name)
+            remove_if_empty((self._folder / name).parent)
         self._list({})
 
     def _list(self, stamps: Stamps) -> None:

@@ -1,8 +1,10 @@
 """A run's folder: who may write to it, and the record of what it was started with."""
 
+import itertools
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -16,6 +18,7 @@ from anygauge.job.errors import InputError
 from anygauge.job.load import build_job, job_yaml
 from anygauge.job.places import (
     UNFINISHED,
+    atomic_folder,
     is_scratch,
     remove_if_empty,
     removing_if_left_empty,
@@ -29,7 +32,7 @@ from anygauge.job.run_inputs import RunInputs
 from anygauge.job.schema import Job
 from anygauge.models.source import RUN_CHECKPOINTS, RUN_MODEL, RUN_RECORD, checkpoint_path
 
-FORMAT = 2
+FORMAT = 3
 
 _LOCK, _NEXT_CHOICES, _MODEL_FILES, _REFERENCES = ".lock", ".next-choices.json", ".model-files.json", "references.npz"
 _TEMPLATE, _ANSWERS = ".template.jinja", "eval_answers.jsonl"
@@ -54,6 +57,12 @@ class Record:
     began_in_format: int = FORMAT
     data_facts: dict[str, Any] | None = None  # what `model/` needs to know of the data, from format 2 on
     template_text: str | None = None  # of the file that `data.template` names. It is written apart, and not read
+    # From format 3 on.
+    legs: list[dict[str, Any]] = field(default_factory=list)  # how its steps take their examples: see data/legs.py
+    rewinds: list[dict[str, Any]] = field(default_factory=list)
+    skipped: list[int | str] = field(default_factory=list)  # the steps that those have added to `train.skip_steps`
+    parent: dict[str, Any] | None = None  # of a branch
+    saved_step: int = 0  # of the latest checkpoint, when this was read. It is not written
 
 
 def record_of(name: str | os.PathLike[str]) -> Record | None:
@@ -137,13 +146,13 @@ class RunFolder:
             if (version := values.pop("format")) > FORMAT:
                 raise InputError(f"{self.path} was written by a newer anygauge. Upgrade to open it.")
             job = self.inputs.with_own(build_job(values.pop("job")))
-            return Record(job, **{"began_in_format": version} | values)
+            return Record(job, **{"began_in_format": version} | values, saved_step=self.checkpoints.last())
         except (KeyError, TypeError):
             raise InputError(f"{self.path / RUN_RECORD} is not the record of a run. Choose another folder.") from None
 
     def write_record(self, record: Record) -> None:
         values = {"format": FORMAT} | vars(record) | {"job": record.job.model_dump(mode="json")}
-        del values["template_text"]
+        del values["template_text"], values["saved_step"]
         self.write_json(RUN_RECORD, values)
         if record.template_text:
             write_atomically(self.path / _TEMPLATE, record.template_text)
@@ -173,6 +182,22 @@ class RunFolder:
             file.unlink(missing_ok=True)
         for name in _FOLDERS:
             remove_if_empty(self.path / name)
+
+    def set_aside_after(self, step: int) -> "RunFolder":
+        """Moves the model and the later checkpoints into a run folder of their own, with a copy of the records.
+
+        That lies among the checkpoints, which may be on another disk than the rest.
+        """
+        paths = (self.checkpoints.folder / f"rewound-{number}" for number in itertools.count(1))
+        aside = RunFolder(next(path for path in paths if not os.path.lexists(path)))
+        with atomic_folder(aside.path) as draft:
+            for file in filter(Path.is_file, (self.path / name for name in (RUN_RECORD, *_FILES))):
+                shutil.copyfile(file, draft / file.name)
+        self.model_files.move_to(aside.model_files)
+        for later in reversed([each for each in self.checkpoints.steps() if each > step]):
+            aside.checkpoints.folder.mkdir(exist_ok=True)
+            self.checkpoints.path(later).rename(aside.checkpoints.path(later))
+        return aside
 
     def _sweep(self) -> None:
         """Removes what a killed run left half-written. An export may be drafting here too."""

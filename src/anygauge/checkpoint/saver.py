@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Literal
 
-from anygauge.checkpoint.retention import Retention
+from anygauge.checkpoint.retention import Retention, Spared
 from anygauge.checkpoint.store import Checkpoints, Progress, Tensors, WrittenPart, write_part
 from anygauge.devices.host_memory import free_host_memory
 from anygauge.job.errors import RunError
@@ -13,12 +13,19 @@ from anygauge.parallel.world import World
 
 
 class Saver:
-    def __init__(self, checkpoints: Checkpoints, keep: int | Literal["all"], world: World) -> None:
-        self._checkpoints = checkpoints
-        self._retention = Retention(checkpoints, keep) if world.leads and keep != "all" else None
+    def __init__(
+        self, checkpoints: Checkpoints, keep: int | Literal["all"], world: World, spared: Spared | None = None
+    ) -> None:
+        self._checkpoints, self._keep, self._spared = checkpoints, keep, spared
         self._world = world.with_new_channel()
+        self.look_again()
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
+
+    def look_again(self) -> None:
+        """At what the folder holds."""
+        prunes = self._world.leads and self._keep != "all"
+        self._retention = Retention(self._checkpoints, int(self._keep), self._spared) if prunes else None
 
     def save(self, progress: Progress, tensors: Tensors, training_goes_on: bool) -> None:
         """Returns once the tensors may change again. A host with no room for a copy writes before it returns."""

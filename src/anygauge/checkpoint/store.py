@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,11 @@ from anygauge.job.places import UNFINISHED, flush_to_disk, move_files, remove, r
 from anygauge.parallel.placement import Piece, Shape
 from anygauge.parallel.world import World
 
-FORMAT = 2
+FORMAT = 3
 WEIGHTS = "weights"
 
 _INDEX = "index.json"
+_STEPS_LISTED = 50
 _USUAL_FILES = re.compile(r"index\.json|(weights|exp_avg|exp_avg_sq)(-rank-\d+)?(-\d{5}-of-\d{5})?\.safetensors")
 
 # Pieces of logical tensors, by role: the weights, and each of the optimizer's moments.
@@ -49,6 +50,10 @@ class Progress:
     best_loss: float | None = None
     best_score: float | None = None  # of the task metric that the run follows, if any
     evaluations_since_best: int = 0
+    # From format 3 on.
+    last_milestone: int = 0
+    recent_losses: list[float] = field(default_factory=list)  # if spikes are watched for. It is replaced, not changed
+    recent_losses_end: int = 0  # the step of the last of them
 
 
 @dataclass
@@ -82,6 +87,9 @@ class Checkpoint:
                 raise DamagedCheckpoint(f"{name} is missing")
             if _file_checksum(self.folder / name) != checksum:
                 raise DamagedCheckpoint(f"{name} fails its checksum")
+
+    def files(self) -> list[Path]:
+        return [self.folder / name for name in (*self.checksums, _INDEX)]
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -119,9 +127,21 @@ class Checkpoints:
         steps = sorted(int(name[1]) for name in names if name)
         return [step for step in steps if any(_USUAL_FILES.fullmatch(file.name) for file in self.path(step).glob("*"))]
 
+    def last(self) -> int:
+        return max(self.steps(), default=0)
+
+    def listing(self) -> str:
+        """A sentence for a message."""
+        steps = self.steps()
+        listed = "..., " * (len(steps) > _STEPS_LISTED) + ", ".join(map(str, steps[-_STEPS_LISTED:]))
+        return f"Its checkpoints are of the steps {listed}." if steps else "It has no checkpoints."
+
     def latest(self, world: World, warn: Callable[[str], None]) -> Checkpoint | None:
-        """The newest checkpoint that is whole. Every rank calls it, and gets the same."""
-        for step in reversed(world.from_leader(self.steps)):
+        return self.first_whole(world.from_leader(self.steps)[::-1], world, warn)
+
+    def first_whole(self, steps: list[int], world: World, warn: Callable[[str], None]) -> Checkpoint | None:
+        """Every rank calls it, and gets the same."""
+        for step in steps:
             try:
                 checkpoint, found = Checkpoint(self.path(step)), None
                 checkpoint.verify(world.rank, world.size)

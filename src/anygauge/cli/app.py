@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from anygauge.cli import result_commands, sharing_commands
+from anygauge.cli import result_commands, sharing_commands, steering_commands
 from anygauge.cli.failures import reporting_failures
 from anygauge.cli.job_arguments import (
     TAKES_FLAGS,
@@ -197,6 +197,9 @@ def convert(arguments: JobArguments = None, dialect: DialectName = None, ignore_
         print(f"# Not a job by itself. What {read.title} means in one:", yaml_text(read.settings), sep="\n", end="")
 
 
+app.command()(steering_commands.branch)
+app.command()(steering_commands.rewind)
+app.command()(steering_commands.documents)
 app.command("eval")(result_commands.evaluate)
 app.command()(result_commands.generate)
 app.command()(result_commands.chat)

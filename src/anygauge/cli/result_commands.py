@@ -99,6 +99,10 @@ def export(
     ] = None,
     base: Annotated[str | None, typer.Option(help="An adapter's base model, if it is not the one named in it.")] = None,
     template: Annotated[str, typer.Option(help="The chat template to save: a name or a Jinja file.")] = "auto",
+    average: Annotated[
+        str | None,
+        typer.Option(metavar="STEPS", help="Take the mean of the run's checkpoints, such as 800,900 or 800-1000."),
+    ] = None,
     dialect: Annotated[str | None, typer.Option(hidden=True)] = None,
     ignore_unknown: IgnoreUnknown = False,
 ) -> None:
@@ -110,16 +114,15 @@ def export(
             if len(arguments) != 2 or any(word.startswith("--") for word in arguments):
                 raise InputError(f"Give a run and a new folder, not {shlex.join(arguments)}. See --help.")
             run, out = arguments
-            api.export(run, out, format=format, dtype=dtype, base=base, template=template)
+            api.export(run, out, format=format, dtype=dtype, base=base, template=template, average=average)
             return
         read = read_arguments(arguments, dialect, ignore_unknown)
         if (merge := read.export) is None:
             raise InputError("This job has no export_dir. To export its result, give the run and a new folder.")
         api.tell_changes(read.changes)
         template = merge.template if template == "auto" else template  # LLaMA-Factory's flag has our option's name
-        api.export(
-            merge.run, merge.out, format=format, dtype=dtype or merge.dtype, base=base or merge.base, template=template
-        )
+        dtype, base = dtype or merge.dtype, base or merge.base
+        api.export(merge.run, merge.out, format=format, dtype=dtype, base=base, template=template, average=average)
 
 
 def _questions() -> Iterator[str]:

@@ -1,13 +1,15 @@
 """Which examples a step holds. It follows from the seed and the step alone, so a resume has nothing to replay."""
 
 import bisect
+import copy
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from operator import itemgetter
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,6 +51,42 @@ def share(fraction: float, whole: int) -> int:
     return math.ceil(Fraction(str(fraction)) * whole)
 
 
+def interval(every: float, steps: int) -> int:
+    """Below 1, `every` is a share of the run."""
+    return int(every) if every >= 1 else share(every, steps)
+
+
+@dataclass(frozen=True)
+class Stream(ABC):
+    """A source's examples in the order that they are taken, through one epoch after another."""
+
+    size: int
+    taken: int
+
+    @abstractmethod
+    def at(self, turns: Indices) -> Indices:
+        """The examples that come so many turns after those already taken."""
+
+    def after(self, turns: int) -> Self:
+        return replace(self, taken=self.taken + turns)
+
+
+@dataclass(frozen=True)
+class Epochs(Stream):
+    key: str | None  # of the shuffle, if there is one
+
+    def at(self, turns: Indices) -> Indices:
+        epochs, places = np.divmod(turns + self.taken, self.size)
+        for epoch in np.unique(epochs).tolist() if self.key else ():
+            places[epochs == epoch] = permute(places[epochs == epoch], self.size, f"{self.key}/epoch {epoch}")
+        return places
+
+
+def steps_within(amount: int, amount_after: Callable[[int], int]) -> int:
+    """Every step must add at least 1."""
+    return max(1, bisect.bisect_right(range(amount + 1), amount, key=amount_after) - 1)
+
+
 class Order(ABC):
     @abstractmethod
     def at(self, step: int) -> Indices:
@@ -60,9 +98,13 @@ class Order(ABC):
     @abstractmethod
     def examples_after(self, step: int) -> int: ...
 
+    @abstractmethod
+    def left_after(self, step: int) -> list[Stream]:
+        """What is still to come of each source, or of all together if they are shuffled as one."""
+
     def steps_within(self, examples: int) -> int:
         """The whole steps that so many examples fill, and at least one."""
-        return max(1, bisect.bisect_right(range(examples + 1), examples, key=self.examples_after) - 1)
+        return steps_within(examples, self.examples_after)
 
     def steps_for(self, epochs: float) -> int:
         wanted, steps = Fraction(str(epochs)), 1
@@ -96,6 +138,9 @@ class EpochOrder(Order):
         epochs, batches = divmod(step, self.steps_per_epoch)
         return epochs * self.examples + batches * self.batch_size
 
+    def left_after(self, step: int) -> list[Stream]:
+        return [Epochs(self.examples, self.examples_after(step), str(self.seed) if self.shuffle else None)]
+
 
 @dataclass(frozen=True)
 class Ramp:
@@ -112,24 +157,32 @@ class StreamOrder(Order):
     def __init__(
         self, sizes: list[int], weights: list[float], batch_size: int, ramp: Ramp | None, seed: int, shuffle: bool
     ) -> None:
-        self._sizes, self._seed, self._shuffle = sizes, seed, shuffle
-        self._firsts = np.cumsum([0, *sizes])
+        self._sizes, self._firsts, self._before = sizes, np.cumsum([0, *sizes]), 0
+        self._streams: list[Stream] = [
+            Epochs(size, 0, f"{seed}/source {which}" if shuffle else None) for which, size in enumerate(sizes)
+        ]
         # One cycle of turns, in which each source's are evenly spread. It repeats, so any place in it is arithmetic.
-        self._turns = [max(1, round(_CYCLE * weight / sum(weights))) for weight in weights] if len(sizes) > 1 else [1]
+        cycle = _CYCLE if len(sizes) > 1 else 1
+        self._turns = [max(1, round(cycle * weight / sum(weights))) if weight else 0 for weight in weights]
         sources = np.repeat(np.arange(len(sizes)), self._turns)
         turn = np.concatenate([np.arange(turns) for turns in self._turns])
         in_time = np.argsort((turn + 0.5) / np.take(self._turns, sources), kind="stable")
         self._source, self._turn = sources[in_time], turn[in_time]
         self._phases = list(_phases(batch_size, ramp))
 
+    def going_on(self, step: int, streams: list[Stream]) -> Self:
+        """An order for the steps after this one, which takes from these streams."""
+        later = copy.copy(self)
+        later._streams, later._before = streams, self.examples_after(step)
+        return later
+
     def at(self, step: int) -> Indices:
-        taken = np.arange(self.examples_after(step - 1), self.examples_after(step), dtype=np.int64)
+        taken = np.arange(self.examples_after(step - 1), self.examples_after(step), dtype=np.int64) - self._before
         cycle, slot = np.divmod(taken, len(self._source))
         source = self._source[slot]
-        epoch, places = np.divmod(cycle * np.take(self._turns, source) + self._turn[slot], np.take(self._sizes, source))
-        for which, when in set(zip(source.tolist(), epoch.tolist(), strict=True)) if self._shuffle else ():
-            here = (source == which) & (epoch == when)
-            places[here] = permute(places[here], self._sizes[which], f"{self._seed}/source {which}/epoch {when}")
+        places = cycle * np.take(self._turns, source) + self._turn[slot]
+        for which in np.unique(source).tolist():
+            places[source == which] = self._streams[which].at(places[source == which])
         indices: Indices = self._firsts[source] + places
         return indices
 
@@ -139,6 +192,14 @@ class StreamOrder(Order):
     def examples_after(self, step: int) -> int:
         steps_before, taken_before, size = self._phases[bisect.bisect_right(self._phases, step, key=itemgetter(0)) - 1]
         return taken_before + (step - steps_before) * size
+
+    def left_after(self, step: int) -> list[Stream]:
+        cycles, slots = divmod(self.examples_after(step) - self._before, len(self._source))
+        begun = np.bincount(self._source[:slots], minlength=len(self._turns)).tolist()
+        return [
+            stream.after(cycles * turns + more)
+            for stream, turns, more in zip(self._streams, self._turns, begun, strict=True)
+        ]
 
 
 def _phases(batch_size: int, ramp: Ramp | None) -> Iterator[tuple[int, int, int]]:

@@ -23,7 +23,7 @@ from anygauge.job.places import user_path
 from anygauge.job.python_rows import is_table, rows_file
 from anygauge.job.section import Fraction, Section, Text, split_commas
 
-TrainOn = Literal["answers", "last_answer", "all"]
+TrainOn = Literal["answers", "last_answer", "all", "trl"]
 Column = Literal[
     "instruction", "input", "output", "system", "history", "messages", "tools", "text", "prompt", "completion",
     "reasoning_content", "chosen", "rejected", "context", "label", "weight", "chat_template_kwargs", "role", "content",
@@ -33,11 +33,15 @@ TemplateName = Literal[
     "auto", "default", "alpaca", "alpaca_lora", "plain", "empty", "chatml", "chatml_de", "baichuan", "deepseek",
     "deepseek3", "deepseekcoder", "deepseekr1", "llama2", "llama2_zh", "llama3", "ministral", "mistral",
     "mistral_small", "qwen", "qwen3", "qwen3_nothink", "smollm", "smollm2", "vicuna", "yi", "zephyr",
+    "alpaca_axolotl", "gemma", "gemma2", "gemma4", "glm4", "glm4_7", "glm4_moe", "gpt_oss", "granite3", "granite4",
+    "moonlight", "olmo", "phi", "phi4", "phi4_mini", "qwen3_5", "qwen3_5_nothink",
 ]  # fmt: skip
 TEMPLATES: tuple[str, ...] = get_args(TemplateName)
 SOURCE_KEYS = ("train", "val", "test")
 MAX_SEQ_LEN = 2**24
-NOT_A_SOURCE = "a mapping needs `source`, and may have `columns`, `roles`, `max_rows`, `revision`, `config` and `split`"
+NOT_A_SOURCE = (
+    "a mapping needs `source`, and may have `columns`, `roles`, `max_rows`, `share`, `revision`, `config` and `split`"
+)
 
 
 def _with_keys(*known: str) -> BeforeValidator:
@@ -56,10 +60,14 @@ def _within_the_limit(seq_len: int) -> int:
     return seq_len
 
 
+def is_jinja(template: str) -> bool:
+    return "{%" in template
+
+
 def _like_a_path(name: str) -> str:
     """Anything else, such as qwen2.5, is a mistyped name."""
     is_path = name.lower().endswith((".jinja", ".jinja2", ".j2")) or "/" in name or os.sep in name
-    if not (is_path or os.path.isfile(user_path(name))):  # noqa: PTH113 (Path raises on a long name)
+    if not (is_path or is_jinja(name) or os.path.isfile(user_path(name))):  # noqa: PTH113 (Path raises on a long name)
         raise ValueError("the path of a Jinja file")
     return name
 
@@ -78,7 +86,7 @@ def _with_rows_named(value: Any) -> Any:
     return str(rows_file(value)) if is_rows(value) else value
 
 
-TemplateFile = Annotated[str, AfterValidator(_like_a_path), Field(json_schema_extra={"pattern": r"[./\\]"})]
+TemplateFile = Annotated[str, AfterValidator(_like_a_path), Field(json_schema_extra={"pattern": r"[./\\%]"})]
 Columns = Annotated[dict[Column, Text | None], _with_keys(*get_args(Column))]
 Roles = Annotated[dict[Role, Text], _with_keys(*get_args(Role))]
 
@@ -93,6 +101,7 @@ class SourceEntry(Section):
     revision: Text | None = None
     config: Text | None = None
     split: Text | None = None
+    share: Annotated[float, Field(gt=0, lt=1)] | None = None
 
 
 def _checked_entries(value: Any) -> Any:
@@ -142,7 +151,8 @@ class DataSection(Section):
     """A file, folder or glob, a hub data set, the prefix of a `.bin` and `.idx` pair, `mock`, or a list of these.
 
     In place of a name, `{source: NAME}` may have its own `columns`, `roles` and `max_rows`, and a hub data set's
-    [`config`, `split` and `revision`](data.md#hub-data-sets). In Python it may also be [the rows](python.md#data)."""
+    [`config`, `split` and `revision`](data.md#hub-data-sets). With `share: 0.2`, the first fifth of its rows is read.
+    In Python it may also be [the rows](python.md#data)."""
     weights: Weights | None = None
     """Each source's share of the examples, one number for each entry of `data.train`. Default: its size."""
     phases: Annotated[list[MixturePhase], BeforeValidator(_checked_phases)] = []
@@ -178,7 +188,9 @@ class DataSection(Section):
     template: TemplateName | TemplateFile = "auto"
     """`auto` is the model's own chat template, or `alpaca` where it has none.
 
-    A path names [a Jinja file](templates.md#your-own-template)."""
+    It may also be [a Jinja file, or Jinja itself](templates.md#your-own-template)."""
+    eos_token: Text | None = None
+    """One of the tokenizer's tokens, to take the place of its end token. It is saved with the model."""
     system: str | None = None
     """The system text for conversations that have none. It replaces the template's own, and is saved with it."""
     thinking: bool = True
@@ -187,14 +199,16 @@ class DataSection(Section):
     """The date for a chat template that prints one. Default: the day on which the run starts."""
     seq_len: Annotated[int, Field(ge=2), AfterValidator(_within_the_limit)] = 2048
     """Tokens in a window, or in the longest row: at most 16,777,216. Longer rows are cut, and counted."""
+    drop_long_rows: bool = False
+    """Leave those rows out instead."""
     train_on: TrainOn = "answers"
-    """What the loss covers: every assistant turn, only the last one, or the prompts too."""
+    """What the loss covers: every answer, only the last one, the prompts too, or [what TRL's does](templates.md)."""
     shuffle: bool = True
     """Take the examples in a new order each epoch. `false` keeps the order of the files."""
 
     @property
     def template_file(self) -> str | None:
-        return None if self.template in TEMPLATES else self.template
+        return None if self.template in TEMPLATES or is_jinja(self.template) else self.template
 
     def listed(self, key: str) -> list[str | SourceEntry]:
         """The sources of `train`, `val` or `test`, as they were given."""

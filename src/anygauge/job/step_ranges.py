@@ -43,6 +43,14 @@ def written(ranges: Iterable[range]) -> list[int | str]:
     return [each.start if len(each) == 1 else f"{each.start}-{each[-1]}" for each in joined]
 
 
+def listed(ranges: Iterable[range]) -> str:
+    return ",".join(map(str, written(ranges)))
+
+
+def has_step(steps: Iterable[int | str], step: int) -> bool:
+    return any(step in each for each in ranges_of(steps))
+
+
 def up_to(steps: Iterable[int | str], last: int) -> list[int | str]:
     return written(range(each.start, min(each.stop, last + 1)) for each in ranges_of(steps))
 

@@ -23,6 +23,7 @@ _STEPS_COUNTED = 1000
 _LIMITS = {
     "train.batch_size": 2**20,
     "train.steps": 10**12,
+    "train.tokens": 10**18,
     "train.examples": 10**12,
     "train.epochs": 10**6,
 }
@@ -72,7 +73,7 @@ def read_data(job: Job, spec: ModelSpec, reporter: Reporter) -> Data:
     largest = StepSize.largest(inputs.datasets, job.train.batch_size, "packing" not in inputs.model.supports)
     typical = StepSize(examples, int(lengths.max()), round(examples * float(lengths.mean())), stretch=largest.stretch)
     trained_share = train.trained_tokens(sampled[0]) / int(train.lengths(sampled[0]).sum())
-    tokens = steps * typical.tokens if job.data.weights else _tokens_in_all(inputs)
+    tokens = steps * typical.tokens if job.data.weights or job.data.phases else _tokens_in_all(inputs)
     unchecked = tuple(_unchecked(problem) for problem in problems.values() if problem)
     return Data(largest, typical, lengths, trained_share, steps, tokens, isinstance(train, Pairs), unchecked)
 
@@ -89,6 +90,7 @@ def _tokens_in_all(inputs: Inputs) -> int:
 
 def _assumed(job: Job, spec: ModelSpec, problem: str) -> Data:
     examples, length, steps = job.train.batch_size, job.data.seq_len, job.train.steps
+    steps = steps or (job.train.tokens and max(1, job.train.tokens // (examples * length)))
     steps = steps or (job.train.examples and max(1, job.train.examples // examples))
     if spec.family.has_position_table:  # training refuses a longer example
         length = min(length, spec.config.max_positions or length)

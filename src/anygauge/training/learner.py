@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from anygauge.checkpoint.store import Checkpoint
 from anygauge.data.examples import Examples
 from anygauge.data.order import Indices
 from anygauge.job.schema import Job
@@ -94,6 +95,11 @@ class Learner:
         """An update can be finite and still wreck the model."""
         losses = (self._beside_graphs(partial(summed_loss, self.engine, packs)) for packs in self.source.probes(step))
         return any(map(math.isfinite, losses))
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """In place, so that a CUDA graph still finds its tensors."""
+        self.engine.evaluating(False)  # which drops gathered and cast copies of the weights
+        checkpoint.restore(self.optimizer.tensors())
 
     def abandon(self) -> bool:
         """After running out of memory. Returns whether this process can go on.

@@ -9,11 +9,12 @@ from typing import TypeVar
 
 from anygauge.checkpoint.store import Progress
 from anygauge.data.examples import Examples
-from anygauge.data.order import share
+from anygauge.data.order import interval
 from anygauge.devices.device import Compute
 from anygauge.devices.limits import peak_flops, peak_memory
 from anygauge.devices.out_of_memory import unless_out_of_memory
 from anygauge.job.errors import RunError
+from anygauge.job.step_ranges import has_step
 from anygauge.metrics.answer import Response
 from anygauge.optim.schedule import learning_rate
 from anygauge.parallel.mesh import Group
@@ -27,6 +28,7 @@ from anygauge.training.run.inputs import Inputs
 from anygauge.training.run.writer import RunWriter
 from anygauge.training.signals import StopRequest
 from anygauge.training.skipping import FIRST_LOSS_SCALE, MOST_SKIPPED_IN_A_ROW, count_step, remedy
+from anygauge.training.steering.spikes import SpikeWatch
 from anygauge.training.task import Task
 
 T = TypeVar("T")
@@ -42,6 +44,7 @@ class Loop:
     learner: Learner
     writer: RunWriter
     stop: StopRequest
+    spikes: SpikeWatch
     task: Task | None = None
 
     def __post_init__(self) -> None:
@@ -52,6 +55,7 @@ class Loop:
         self._flops = FlopCounter(self.inputs.model)
         self._peak_flops = sum(self._world.gather(peak_flops(self.compute)))
         self._unsaved = False
+        self._last_trained = 0  # the step, unless the weights are still those of a checkpoint
         self.stop_signal = 0  # the one that any rank has received
         self.own_tokens = 0
 
@@ -74,23 +78,34 @@ class Loop:
                 if self._world.size == 1:  # several ranks agree on a stop within a step
                     self.stop_signal = self.stop_signal or self.stop.signal_number
                 ending = progress.step == self._steps or bool(self.stop_signal) or self.stops_early
-                if ending or progress.best_step == progress.step or self._is_due(self._job.checkpoint.every):
+                if ending or self._checkpoint_is_due():
                     self._save(ending)
                 if ending:
                     return saver.wait()
                 saver.check()
-                self._try_step()
+                if self._skips(progress.step + 1):
+                    self._pass_over_step()
+                else:
+                    self._try_step()
 
     def test(self) -> None:
         if sets := self.inputs.datasets.test:
             self.writer.log_evaluation(self._scores("test", sets, self._job.train.test_batches, lambda: False)[0])
+
+    def _skips(self, step: int) -> bool:
+        return has_step(self._job.train.skip_steps, step)
+
+    def _pass_over_step(self) -> None:
+        self.progress.step, self._unsaved = self.progress.step + 1, True
+        self.writer.metrics.write({"step": self.progress.step, "tokens": 0, "data_skipped": True})
 
     def _try_step(self) -> None:
         """Only with several replica groups can a step be put off, or be another than the next."""
         progress, before = self.progress, self.progress.step
         try:
             replicas = self.learner.groups.meet()
-            self._unsaved |= progress.step != before
+            if progress.step != before:
+                self._unsaved, self._last_trained = True, progress.step
             trace = self.writer.folder.traces / f"step-{progress.step + 1}-rank-{self._world.rank}.json"
             with tracing(trace) if progress.step + 1 in self._job.train.profile_steps else nullcontext():
                 if replicas is None or not self._step(replicas):
@@ -109,7 +124,7 @@ class Loop:
             return False
 
         computed = time.perf_counter()
-        bad_data = step < self._steps and self._source.problem_ahead() is not None
+        bad_data = step < self._steps and not self._skips(step + 1) and self._source.problem_ahead() is not None
         waited += time.perf_counter() - computed
         own = (self.stop.signal_number, bad_data, peak_memory(self.compute.device), waited)
         signal, any_bad_data, memory, waited = self._world.largest(*own)
@@ -117,7 +132,7 @@ class Loop:
         applied = count_step(progress, loss, norm, self._scaled)
         progress.tokens += batch.tokens
         self.own_tokens += sum(pack.real_tokens for pack in batch.packs)
-        self.stop_signal, self._unsaved = int(signal), True
+        self.stop_signal, self._unsaved, self._last_trained = int(signal), True, step
 
         line: Line = {"step": step, "loss": loss, "grad_norm": norm, "lr": lr, "tokens": batch.tokens, **figures}
         flops = self._flops.flops(batch.lengths, batch.trained_tokens)
@@ -127,6 +142,9 @@ class Loop:
         line |= {"groups": replicas.size} if job.launch.groups > 1 else {}
         self.writer.log_step(line, self._is_due(job.train.log_every) or step == self._steps or not applied)
 
+        if self.spikes.rewinds(progress, loss):
+            self._unsaved, self._last_trained = False, 0
+            return True
         if progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
             raise self._diverged(f"The loss or its gradient was not finite for {progress.skipped_in_a_row} steps")
         if any_bad_data:
@@ -180,9 +198,12 @@ class Loop:
         """If there is anything new. Wrecked weights must not push out a good checkpoint."""
         step = self.progress.step
         if self._unsaved and step > 0:
-            if not self._with_room(partial(self.learner.weights_work, step), "before a checkpoint"):
+            if not self._with_room(self._weights_work, "before a checkpoint"):
                 raise self._diverged(f"After step {step} the model's loss is not finite, so it was not saved")
             self._write_checkpoint(ending)
+
+    def _weights_work(self) -> bool:
+        return not self._last_trained or self.learner.weights_work(self._last_trained)
 
     def _write_checkpoint(self, ending: bool) -> None:
         self.writer.save(self.progress, self.learner.optimizer.tensors(self.learner.engine.mesh), ending)
@@ -195,7 +216,7 @@ class Loop:
             if (can_go_on := learner.abandon()) and learner.shrink(when):
                 continue
             if self._world.size == 1 and not learner.optimizer.updating and self._unsaved and step > 0:
-                is_wrecked = can_go_on and unless_out_of_memory(partial(learner.weights_work, step)) is False
+                is_wrecked = can_go_on and unless_out_of_memory(self._weights_work) is False
                 if not is_wrecked:
                     self._write_checkpoint(ending=True)
             raise learner.retreat.failure(when, self.writer.what_is_kept(together=False))
@@ -204,6 +225,12 @@ class Loop:
     def _agree_on_stopping(self) -> bool:
         self.stop_signal = int(self._world.largest(self.stop.signal_number)[0])
         return bool(self.stop_signal)
+
+    def _checkpoint_is_due(self) -> bool:
+        step = self.progress.step
+        for_a_rewind = step == 1 and bool(self._job.train.spike_sigmas)
+        wanted = self.progress.best_step == step or self.writer.spared.is_milestone(step) or for_a_rewind
+        return wanted or self._is_due(self._job.checkpoint.every)
 
     def _evaluation_is_due(self) -> bool:
         step = self.progress.step
@@ -214,7 +241,7 @@ class Loop:
         step = self.progress.step
         if isinstance(every, str):
             return step > 0 and int(self._source.epochs_after(step)) > int(self._source.epochs_after(step - 1))
-        return every is not None and step % (every if every >= 1 else share(every, self._steps)) == 0
+        return every is not None and step % interval(every, self._steps) == 0
 
     def _diverged(self, what: str) -> RunError:
         return RunError(

@@ -6,7 +6,7 @@ import bisect
 import shutil
 import struct
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
@@ -54,17 +54,18 @@ class IndexedFile:
 
     def document_starts(self, start: int, stop: int) -> Iterator[int]:
         """The places in [start, stop) at which a document starts."""
-        _, offsets, firsts = self._arrays()
-
-        def place(document: int) -> int:
-            sequence = int(firsts[document])
-            return int(offsets[sequence]) // self.dtype.itemsize if sequence < self._sequences else self.tokens
-
+        place = self._document_places()
         # The arrays are not aligned, and np.searchsorted would begin by copying them.
         document = bisect.bisect_left(range(self.documents), start, key=place)
         while document < self.documents and (found := place(document)) < stop:
             yield found
             document += 1
+
+    def document_at(self, token: int) -> tuple[int, int]:
+        """The number of the document that holds this place, and where that starts."""
+        place = self._document_places()
+        document = bisect.bisect_right(range(self.documents), token, key=place) - 1
+        return (document, place(document)) if document >= 0 else (0, 0)
 
     def copy_to(self, writer: "IndexedWriter") -> None:
         starts = self.document_starts(1, self.tokens)
@@ -78,6 +79,15 @@ class IndexedFile:
 
     def fingerprint(self) -> str:
         return sampled_hash([self.index, self.tokens_file])
+
+    def _document_places(self) -> Callable[[int], int]:
+        _, offsets, firsts = self._arrays()
+
+        def place(document: int) -> int:
+            sequence = int(firsts[document])
+            return int(offsets[sequence]) // self.dtype.itemsize if sequence < self._sequences else self.tokens
+
+        return place
 
     def _arrays(self) -> tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]:
         raw, count = np.memmap(self.index, np.uint8, "r", _HEADER.size), self._sequences

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,16 @@ from anygauge.data.datasets.indexed import IndexedFile
 from anygauge.data.examples import Examples, Segment, Tokens, as_segment
 from anygauge.data.order import Indices, mix
 from anygauge.job.errors import InputError
-from anygauge.job.hashes import with_content
+from anygauge.job.hashes import name_of, with_content
+
+
+class Excerpt(NamedTuple):
+    """What a window holds of one document."""
+
+    file: IndexedFile | None
+    document: int  # its place in the file
+    start: int  # in the document
+    ids: Indices
 
 
 class Corpus:
@@ -33,6 +43,12 @@ class Corpus:
     def document_starts(self, start: int, stop: int) -> list[int]:
         parts = self._parts(start, stop)
         return [first + place for file, first, low, high in parts for place in file.document_starts(low, high)]
+
+    def excerpts(self, start: int, stop: int) -> Iterator[Excerpt]:
+        for file, _, low, high in self._parts(start, stop):
+            for begin, end in itertools.pairwise(sorted({low, high, *file.document_starts(low, high)})):
+                document, first = file.document_at(begin)
+                yield Excerpt(file, document, begin - first, file.read(begin, end).astype(np.int64))
 
     def fingerprint(self) -> str:
         return "".join(file.fingerprint() for file in self.files)
@@ -58,6 +74,9 @@ class MockCorpus(Corpus):
 
     def document_starts(self, start: int, stop: int) -> list[int]:
         return []
+
+    def excerpts(self, start: int, stop: int) -> Iterator[Excerpt]:
+        yield Excerpt(None, 0, start, self.read(start, stop))
 
     def fingerprint(self) -> str:
         return f"mock {self._key} {self._vocabulary}"
@@ -146,6 +165,18 @@ class Windows(Examples):
         parts = [(each.corpus.fingerprint(), each.windows.start, each.windows.stop) for each in self.stretches]
         cut = self.cut.seq_len if self.cut == Windowing(self.cut.seq_len) else astuple(self.cut)
         return with_content(hashlib.sha256(f"{parts} {cut}".encode()).hexdigest(), self.paths())
+
+    def source_fingerprints(self) -> list[str]:
+        """Of each corpus and its cut, whichever of its windows these are."""
+        return [name_of([each.corpus.fingerprint(), astuple(self.cut)]) for each in self.stretches]
+
+    def with_windows(self, windows: list[range]) -> "Windows":
+        stretches = [Stretch(each.corpus, own) for each, own in zip(self.stretches, windows, strict=True)]
+        return Windows(self.name, stretches, self.cut, self._across_documents, self._vocabulary)
+
+    def documents(self, index: int) -> Iterator[Excerpt]:
+        corpus, start, stop = self._place(index)
+        return corpus.excerpts(start, stop + self.cut.beyond)
 
     def paths(self) -> list[Path]:
         files = (file for each in self.stretches for file in each.corpus.files)

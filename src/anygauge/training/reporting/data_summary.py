@@ -33,6 +33,9 @@ def report_data(inputs: Inputs, examples: int, reporter: Reporter) -> None:
     if weights := inputs.job.data.weights:
         shares = zip((each.source for each in inputs.job.data.entries("train")), weights, train.sizes, strict=True)
         reporter.facts([("Mixture", f"{w / sum(weights):.1%} from {name} ({n:,} examples)") for name, w, n in shares])
+    for phase in inputs.job.data.phases:
+        later = ", ".join(f"{weight / sum(phase.weights):.1%}" for weight in phase.weights)
+        reporter.facts([("Mixture", f"after step {phase.after_step:,}: {later}")])
     if template is not None and datasets.train_files:
         for index in range(min(examples, len(train))):
             reporter.example(_marked_text(train, index, template.tokenizer))

@@ -1,5 +1,6 @@
 """Signs that a run goes wrong, each with the key to change. A false alarm teaches users to ignore the rest."""
 
+import bisect
 import math
 from collections.abc import Callable, Iterable
 from statistics import fmean, stdev, variance
@@ -16,7 +17,8 @@ _LOWER_THE_RATE = "Lower optimizer.lr to a tenth or add schedule.warmup_ratio=0.
 
 def too_short(job: Job, steps: int | None) -> list[str]:
     """A warning, unless the user counted the steps out."""
-    if steps is None or steps >= ENOUGH_STEPS or job.train.steps or job.train.examples or not job.optimizer.lr:
+    is_counted = job.train.steps or job.train.tokens or job.train.examples
+    if steps is None or steps >= ENOUGH_STEPS or is_counted or not job.optimizer.lr:
         return []
     return [
         f"The run has only {steps} step{'s' * (steps > 1)}, which is too few to learn much. Raise train.epochs or "
@@ -45,6 +47,7 @@ class Health:
         self._first_lines = math.ceil(_EXAMPLES_AT_THE_START / job.train.batch_size)
         self._few = max(3, self._first_lines)
         self._losses: list[float] = []
+        self._steps: list[int] = []  # of those
         self._evaluations: list[Line] = []
         self._first_step = self._step = 0
         self._lowest_level = math.inf  # that a whole window of losses stayed under
@@ -71,7 +74,11 @@ class Health:
         if line.get("eval_loss") is not None:
             self._evaluations.append(line)
         if line.get("loss") is not None:
+            if line["step"] <= self._step:  # the run has been rewound
+                del self._losses[(kept := bisect.bisect_left(self._steps, line["step"])) :], self._steps[kept:]
+                self._evaluations = [each for each in self._evaluations if each["step"] < line["step"]]
             self._losses.append(line["loss"])
+            self._steps.append(line["step"])
             self._first_step, self._step = self._first_step or line["step"], line["step"]
             if len(self._losses) % self._window == 0:
                 self._lowest_level = min(self._lowest_level, max(self._losses[-self._window :]))
@@ -117,7 +124,7 @@ class Health:
             if now >= then and now > began:
                 return None
         keeping = "train.keep_best=true" + " train.eval_every=0.1" * (self._job.train.eval_every is None)
-        length = next((key for key in ("steps", "examples") if getattr(self._job.train, key)), "epochs")
+        length = next((key for key in ("steps", "tokens", "examples") if getattr(self._job.train, key)), "epochs")
         return (
             f"The run overfits: the training loss fell, but the held-out loss rose from {lowest['eval_loss']:.3g} at "
             f"step {lowest['step']:,} to {last['eval_loss']:.3g}. Lower train.{length}, set {keeping}, or add data."

@@ -30,6 +30,8 @@ class Metrics:
 
     def sync(self) -> None: ...
 
+    def go_back(self, progress: Progress) -> None: ...
+
     def plot(self) -> None: ...
 
     def close(self) -> None: ...
@@ -39,21 +41,23 @@ class MetricsLog(Metrics):
     """Opens at a run's progress. Lines past it are dropped, since their steps are about to be taken again."""
 
     def __init__(self, run: RunFolder, progress: Progress) -> None:
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter
-
         super().__init__()
         self._run = run
-        kept = [
-            line
-            for line in read_metrics(run)
-            if line["step"] <= (progress.evaluated_step if "eval_loss" in line else progress.step)
-            and not ("test_loss" in line and line["step"] == progress.step)
-        ]
+        self._open(progress)
+
+    def go_back(self, progress: Progress) -> None:
+        self.close()
+        self._open(progress)
+
+    def _open(self, progress: Progress) -> None:
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        run, kept = self._run, metrics_up_to(self._run, progress)
         remove_events(run)
-        write_atomically(run.metrics, "".join(json.dumps(line) + "\n" for line in kept))
+        write_atomically(run.metrics, kept)
         self._file = run.metrics.open("a", encoding="utf-8", buffering=1)
         self._events = EventFileWriter(str(run.events), max_queue_size=1000, flush_secs=10)
-        for line in kept:
+        for line in read_metrics(run):
             self._add_event(line)
 
     def write(self, line: Line) -> None:
@@ -87,6 +91,15 @@ class MetricsLog(Metrics):
             if key not in ("step", "time") and value is not None
         ]
         self._events.add_event(Event(wall_time=line.get("time"), step=line["step"], summary=Summary(value=scalars)))
+
+
+def metrics_up_to(run: RunFolder, progress: Progress) -> str:
+    return "".join(
+        json.dumps(line) + "\n"
+        for line in read_metrics(run)
+        if line["step"] <= (progress.evaluated_step if "eval_loss" in line else progress.step)
+        and not ("test_loss" in line and line["step"] == progress.step)
+    )
 
 
 def remove_events(run: RunFolder) -> None:

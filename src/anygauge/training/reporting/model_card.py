@@ -51,6 +51,9 @@ class ModelCard:
         if tests := [scores_of(line) for line in scored if "test_loss" in line]:
             self.add("Test scores", _table({f"step {step}": tests[-1]}))
 
+    def remove_scores(self) -> None:
+        self.text = re.sub(r"(?m)^## (Held-out|Test) scores\n\n(    .*\n)+\n", "", self.text)
+
     def add_datasets(self, data: DataSection) -> None:
         """Of a run's own job, in which each local source is an absolute path."""
         sources = (entry.source for entry in data.entries("train") if entry.source != MOCK)

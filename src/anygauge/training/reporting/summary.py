@@ -5,7 +5,7 @@ import shlex
 
 import torch
 
-from anygauge.data.order import StreamOrder
+from anygauge.data.order import EpochOrder
 from anygauge.devices.device import Compute
 from anygauge.job.schema import LoraSection
 from anygauge.memory.inventory import Parameters
@@ -28,7 +28,7 @@ _TOKENS_LISTED = 4
 def report_run(checked: Checked, compute: Compute, batching: MicroBatching, paths: str, reporter: Reporter) -> None:
     inputs, layout = checked.inputs, checked.layout
     job, model = inputs.job, inputs.model
-    batch = job.train.batch_size if isinstance(inputs.order, StreamOrder) else len(inputs.order.at(1))
+    batch = len(inputs.order.at(1)) if isinstance(inputs.order, EpochOrder) else job.train.batch_size
     ramp = f", rising from {job.train.ramp_start:,}" if job.train.ramp_start else ""
     epochs = float(inputs.order.epochs_after(inputs.steps))
     lanes = f", {batching.lanes} at once" if batching.lanes > 1 else ""

@@ -3,13 +3,16 @@
 import functools
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from anygauge.checkpoint.run_folder import Record
+from anygauge.data.course import Course
 from anygauge.data.datasets.dataset import Datasets, Reader
 from anygauge.data.datasets.pairs import Pairs
 from anygauge.data.examples import Examples
-from anygauge.data.order import EpochOrder, Order, Ramp, StreamOrder
+from anygauge.data.legs import Batching, DataLeg, legs_from
+from anygauge.data.order import Order, steps_within
 from anygauge.data.readers.parts import Asking
 from anygauge.data.readers.sources import absolute, with_commits, with_commits_of
 from anygauge.data.templates.adding_tokens import add_tokens
@@ -26,6 +29,7 @@ from anygauge.models.loss import Loss
 from anygauge.models.spec import ModelSpec
 from anygauge.parallel.world import World
 from anygauge.training.reporting.reporter import Reporter
+from anygauge.training.run.history import SplitKeepingReader, past_legs, planned_legs
 from anygauge.training.run.model_spec import find_spec
 
 TRAINING_DATA, HELD_OUT_DATA = "the training data", "the held-out data"
@@ -39,26 +43,32 @@ class Inputs:
     template: Template | None  # indexed and mock data need no tokenizer
     datasets: Datasets
     loss: Loss
+    past: tuple[DataLeg, ...] = ()  # the legs of the run that the job goes on from,
+    start: int = 0  # after this step
+
+    @functools.cached_property
+    def course(self) -> Course:
+        return Course(legs_from(self.start, list(self.past), planned_legs(self.job, self.datasets)))
 
     @functools.cached_property
     def order(self) -> Order:
-        data, train, examples = self.job.data, self.job.train, self.datasets.train
-        ramp = None
-        if train.ramp_start and train.ramp_examples:
-            ramp = Ramp(train.ramp_start, train.ramp_increment or train.ramp_start, train.ramp_examples)
-        # A full step of a corpus with fewer windows than that would only hold the same ones several times.
-        whole_epochs = examples.whole_epochs or len(examples) < train.batch_size
-        if whole_epochs and data.weights is None and ramp is None:
-            return EpochOrder(len(examples), train.batch_size, train.seed, data.shuffle)
-        sizes = examples.sizes if data.weights else [len(examples)]
-        return StreamOrder(sizes, data.weights or [1.0], train.batch_size, ramp, train.seed, data.shuffle)
+        data, examples = self.job.data, self.datasets.train
+        if (self.past or data.phases) and len(self.course.legs) > 1:
+            return self.course
+        batching = Batching.of(self.job.train, data.shuffle, examples.whole_epochs)
+        return batching.order(examples.sizes if data.weights else [len(examples)], data.weights)
 
     @property
     def steps(self) -> int:
         train = self.job.train
+        if train.tokens and not train.steps:
+            return steps_within(train.tokens, self.course.tokens_after)
         if train.examples and not train.steps:
             return self.order.steps_within(train.examples)
         return train.steps or self.order.steps_for(train.epochs)
+
+    def stored_legs(self) -> list[dict[str, Any]]:
+        return list(map(asdict, self.course.legs))
 
     def fingerprints(self) -> dict[str, str | None]:
         return config_fingerprint(self.spec) | {
@@ -90,7 +100,9 @@ def gather_inputs(
     if len({isinstance(each, Pairs) for each in datasets.all}) > 1:
         raise InputError("Some of the data are pairs of answers, and some are not. Give one kind, or set data.mode.")
     loss = choose_loss(job.train, spec, on_pairs=isinstance(datasets.train, Pairs))
-    return Inputs(_resolved(job, reader.data, spec, template), spec, model, template, datasets, loss)
+    past = tuple(past_legs(earlier, earlier.fingerprints[TRAINING_DATA], datasets, reader)) if earlier else ()
+    start = earlier.saved_step if earlier else 0
+    return Inputs(_resolved(job, reader.data, spec, template), spec, model, template, datasets, loss, past, start)
 
 
 def check_lengths(datasets: list[Examples], spec: ModelSpec) -> None:
@@ -108,12 +120,13 @@ def data_reader(data: DataSection, spec: ModelSpec, reporter: Reporter, earlier:
         of_first_release = earlier is not None and earlier.began_in_format == 1  # it goes on with the same tokens
         tokenizer = load_tokenizer(spec.tokenizer_source, spec.family.needs_bos and not of_first_release)
         add_tokens(tokenizer, spec.added_tokens.texts)
-        return choose_template(data.template, tokenizer, data.date, data.system, data.thinking)
+        return choose_template(data.template, tokenizer, data.date, data.system, data.thinking, data.eos_token)
 
     before = earlier.job.data if earlier else None
     pinned = with_commits_of(before, data) if before else data
     asking = Asking(data, before, was_never_asked=earlier is not None and earlier.began_in_format == 1)
-    return Reader(pinned, template, spec.family.vocab_size, reporter.tokenizing, asking)
+    legs = tuple(map(DataLeg.parse, earlier.legs)) if earlier else ()
+    return SplitKeepingReader(pinned, template, spec.family.vocab_size, reporter.tokenizing, asking, legs)
 
 
 def _agree_on_commits(reader: Reader, world: World) -> DataSection:

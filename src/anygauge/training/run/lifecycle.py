@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from anygauge.checkpoint.run_folder import Record, RunFolder
-from anygauge.checkpoint.store import WEIGHTS, Checkpoint, DamagedCheckpoint, Progress
+from anygauge.checkpoint.store import WEIGHTS, Checkpoint, DamagedCheckpoint
 from anygauge.devices.device import Compute, choose_compute
 from anygauge.devices.out_of_memory import is_out_of_memory
 from anygauge.job.environment import environment
@@ -22,12 +22,12 @@ from anygauge.models.low_precision import stored_parameters
 from anygauge.parallel.mesh import Mesh
 from anygauge.parallel.world import World
 from anygauge.training.batches.prefetch import PrefetchLoader
-from anygauge.training.best import describe_best, forget_best
+from anygauge.training.best import describe_best
 from anygauge.training.groups import ONE_GROUP, Contact, TolerantGroups
 from anygauge.training.learner import Learner
 from anygauge.training.loop import Loop
 from anygauge.training.reporting.callbacks import Callbacks
-from anygauge.training.reporting.metrics import Line, Metrics, MetricsLog, last_value, remove_events
+from anygauge.training.reporting.metrics import Line, Metrics, MetricsLog, last_value
 from anygauge.training.reporting.reporter import Reporter
 from anygauge.training.reporting.summary import report_run
 from anygauge.training.reporting.tracker import Tracker
@@ -37,9 +37,11 @@ from anygauge.training.run.loading import check_same_precision, connect, load, m
 from anygauge.training.run.model_folder import write_model_folder
 from anygauge.training.run.preflight import Checked, Request, check, earlier_record
 from anygauge.training.run.references import References
+from anygauge.training.run.taking_up import going_on, take_up
 from anygauge.training.run.watching import watch
-from anygauge.training.run.writer import RunWriter
+from anygauge.training.run.writer import RunWriter, spared_checkpoints
 from anygauge.training.signals import BY_A_CALLBACK, StopRequest, handling_stop_signals, is_from_a_scheduler
+from anygauge.training.steering.spikes import SpikeWatch
 from anygauge.training.trials import collectives, selection
 from anygauge.training.trials.judge import Decision
 from anygauge.training.trials.table import switched_on
@@ -92,6 +94,12 @@ def report_finished(run: RunFolder, checked: Checked, reporter: Reporter) -> Non
         reporter.note(f"{run.path} has stopped early, after {steps:,} steps. Raise train.patience to go on.")
     else:
         reporter.note(f"{run.path} has finished its {steps:,} steps. Ask for more steps or epochs to go on.")
+    earlier = checked.earlier or checked.record
+    if 0 < earlier.saved_step < steps:
+        again = f"To take the later steps again: anygauge rewind {run.path} --to {earlier.saved_step}"
+        reporter.note(f"Its checkpoints end at step {earlier.saved_step:,}. {again}")
+    for change in resume.changes(earlier, checked.record):
+        reporter.warn(f"No step is left for a change to act on: {change}. See `anygauge rewind` and `anygauge branch`.")
 
 
 def _steps_taken(finished: RunFolder, checked: Checked) -> int:
@@ -116,15 +124,14 @@ def _train(
     stack: ExitStack,
 ) -> int:
     """Returns the step that it ended on. What must last as long as the run is entered on the `stack`."""
-    inputs, record = checked.inputs, checked.record
     _check_that_all_ranks_see(run, world)
+    checked, checkpoint = going_on(checked, run, world, reporter)
+    inputs, record = checked.inputs, checked.record
     mesh, paths = _prove_device(checked, compute, world, reporter, stack)
     workload = workload_of(checked, compute, paths)
     record.choices = make_choices(checked, compute, workload, paths, run, world)
     retreat = Retreat(workload, record, run, f"Rank {world.rank}" if world.size > 1 else "The device")
-    batching, checkpoint = retreat.batching, None
-    if checked.earlier:
-        checkpoint = resume.checkpoint_to_resume(run, inputs.model, record.steps, world, reporter)
+    batching = retreat.batching
     engine, optimizer = load(checked, mesh, compute, batching, checkpoint)
     world.gather(None)  # loading has no time limit, and the references' collectives have one
     if world.leads:
@@ -138,7 +145,7 @@ def _train(
         raise
     world.gather(None)  # every rank has its weights before anything in the folder is touched
     stop = StopRequest(lambda: reporter.note("Stopping after this step, to save. Ctrl-C again quits at once."))
-    progress = world.from_leader(lambda: _take_up(run, checkpoint, checked, reporter))
+    progress = world.from_leader(lambda: take_up(run, checkpoint, checked, reporter))
     world.from_leader(references.store)
     metrics = MetricsLog(run, progress) if world.leads else Metrics()
     health = watch(metrics, run, checked, world.leads, reporter)
@@ -154,8 +161,10 @@ def _train(
             groups = TolerantGroups(inputs.job.launch, others, optimizer.state, progress, identity, world, reporter)
         source = PrefetchLoader(inputs.datasets.train, inputs.order, engine, inputs.job.launch.timeout)
         learner = Learner(inputs.job, engine, optimizer, source, groups, retreat, reporter)
-        writer = RunWriter(run, inputs.job.checkpoint.keep, metrics, reporter, world)
-        loop = Loop(inputs, compute, progress, learner, writer, stop, checked.task)
+        spared = spared_checkpoints(inputs.job, record.steps)
+        writer = RunWriter(run, inputs.job.checkpoint.keep, spared, metrics, reporter, world)
+        spikes = SpikeWatch(inputs, record, learner, writer)
+        loop = Loop(inputs, compute, progress, learner, writer, stop, spikes, checked.task)
         _write_ranks(loop)
         try:
             loop.run()
@@ -221,31 +230,6 @@ def _check_that_all_ranks_see(run: RunFolder, world: World) -> None:
             f"Rank {seen.index(False)} does not see the same {run.path} as rank 0, so its part of a checkpoint would "
             "be lost. Put the output on a file system that all ranks share."
         )
-
-
-def _take_up(run: RunFolder, checkpoint: Checkpoint | None, checked: Checked, reporter: Reporter) -> Progress:
-    """The first write to the folder. Everything that could refuse the job has passed."""
-    earlier, record = checked.earlier, checked.record
-    if checkpoint is None or earlier is None:
-        if earlier is not None:
-            reporter.note("The earlier attempt left no checkpoint, so the run starts again. See checkpoint.every.")
-        remove_events(run)
-        run.clear(reporter.warn)
-        run.write_record(record)
-        return Progress()
-    progress, record.id, record.began_in_format = checkpoint.progress, earlier.id, earlier.began_in_format
-    reporter.note(f"Resuming after step {progress.step:,} of {record.steps:,}.")
-    for change in resume.changes(earlier, record):
-        reporter.warn(f"Going on although {change}.")
-    schedule = record.job.schedule
-    if record.steps > earlier.steps and not (
-        schedule.shape == "constant" or schedule.end_step or schedule.end_examples
-    ):
-        reporter.note(f"The learning rate now follows the schedule of a {record.steps:,}-step run.")
-    if not resume.follows_the_same(earlier, record):
-        forget_best(progress)
-    run.write_record(record)
-    return progress
 
 
 def _write_result(loop: Loop, checked: Checked) -> None:

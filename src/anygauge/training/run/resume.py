@@ -4,17 +4,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from anygauge.checkpoint.run_folder import Record, RunFolder
-from anygauge.checkpoint.store import Checkpoint
+from anygauge.checkpoint.store import Checkpoint, Progress
 from anygauge.data.readers.sources import with_commits_of
 from anygauge.job.errors import InputError
 from anygauge.job.hashes import same_fingerprint
 from anygauge.job.schema import SECTIONS, Job
+from anygauge.job.step_ranges import ranges_of, up_to, written
 from anygauge.models.language_model import LanguageModel
 from anygauge.models.weights.published import misfit
 from anygauge.parallel.placement import trained_shapes
 from anygauge.parallel.world import World
+from anygauge.training.best import forget_best
 from anygauge.training.reporting.reporter import Reporter
-from anygauge.training.run.inputs import HELD_OUT_DATA, TRAINING_DATA
+from anygauge.training.run.inputs import HELD_OUT_DATA, TRAINING_DATA, Inputs
 
 _NO_EFFECT_ON_WEIGHTS = (
     "checkpoint.",
@@ -22,6 +24,8 @@ _NO_EFFECT_ON_WEIGHTS = (
     "launch.",
     "submit.",
     "train.log_every",
+    "train.log_layers_every",
+    "train.spike_",
     "train.eval_every",
     "train.profile_steps",
     "train.wandb_",
@@ -44,6 +48,7 @@ _COMPARED_BY_RESULT = (
     "data.max_rows",
     "data.skip_bad_rows",
     "train.steps",
+    "train.tokens",
     "train.examples",
     "train.epochs",
 )
@@ -54,7 +59,7 @@ _WAYS_OUT = "choose another output, or add --overwrite to start again"
 def with_recorded_choices(job: Job, earlier: Record) -> Job:
     """A run keeps to its commit of the model when the hub's branch moves on, and to its template's date.
 
-    It also keeps a batch size that came from the number of ranks.
+    It also keeps a batch size that came from the number of ranks, and skips what it has skipped or a rewind told it to.
     """
     job = job.model_copy(deep=True)
     batch, stored = job.origin.rank_batch, earlier.job.train.batch_size
@@ -66,6 +71,9 @@ def with_recorded_choices(job: Job, earlier: Record) -> Job:
         job.model.revision = earlier.job.model.revision
     if job.model.implementation == "auto":
         job.model.implementation = earlier.job.model.implementation
+    kept = [*up_to(earlier.job.train.skip_steps, earlier.saved_step), *earlier.skipped]
+    if kept:
+        job.train.skip_steps = written(ranges_of([*job.train.skip_steps, *kept]))
     job.data.date = job.data.date or earlier.job.data.date
     if earlier.began_in_format == 1 and job.data.system and job.data.system.strip() == earlier.job.data.system:
         job.data.system = earlier.job.data.system  # `data.system=` then lost the spaces around its text
@@ -93,7 +101,12 @@ def changes(earlier: Record, now: Record) -> list[str]:
 
 
 def asks_for_more(earlier: Record, now: Record) -> bool:
-    """More steps, other test data or, after an early stop, more patience leave a finished run something to do."""
+    """More steps, other test data or, after an early stop, more patience leave a finished run something to do.
+
+    So does any change, once its last checkpoints have been deleted.
+    """
+    if earlier.saved_step < earlier.steps and changes(earlier, now):
+        return True
     data = with_commits_of(now.job.data, earlier.job.data)  # the first release recorded no commits
     before = earlier.steps, data.test, earlier.job.train.test_batches, earlier.job.train.patience
     return before != (now.steps, now.job.data.test, now.job.train.test_batches, now.job.train.patience)
@@ -109,6 +122,7 @@ def follows_the_same(earlier: Record, now: Record) -> bool:
 def identity(record: Record) -> dict[str, str]:
     """What two launches must share to be the same run."""
     facts = dict(_settings(record.job)) | record.fingerprints | {"the number of steps": record.steps}
+    facts["the steps after which the mixture changed"] = [leg["after"] for leg in record.legs[1:]]
     return {key: str(value) for key, value in facts.items()}
 
 
@@ -120,11 +134,11 @@ def refuse_changes(run: RunFolder, found: list[str]) -> InputError:
 
 
 def checkpoint_to_resume(
-    run: RunFolder, model: LanguageModel, steps: int, world: World, reporter: Reporter
+    run: RunFolder, earlier: Record, model: LanguageModel, steps: int, world: World, reporter: Reporter
 ) -> Checkpoint | None:
     checkpoint = run.checkpoints.latest(world, reporter.warn)
     if checkpoint is None:
-        if run.checkpoints.steps() or run.model_files.exist():
+        if run.checkpoints.steps() or run.model_files.exist() or earlier.parent:
             raise InputError(f"{run.path} has no whole checkpoint to go on from. Restore one, {_WAYS_OUT}.")
         return None
     if problem := misfit(checkpoint.shapes, trained_shapes(model)):
@@ -135,6 +149,30 @@ def checkpoint_to_resume(
             f"Ask for more steps, {_WAYS_OUT}."
         )
     return checkpoint
+
+
+def refuse_skips_in_the_past(earlier: Record, now: Record, step: int) -> None:
+    if up_to(now.job.train.skip_steps, step) != up_to(earlier.job.train.skip_steps, step):
+        raise InputError(
+            f"train.skip_steps has a step that the run, now at step {step:,}, has trained on. "
+            "To go back and skip it, use `anygauge rewind RUN --skip STEPS`."
+        )
+
+
+def own_progress(checkpoint: Checkpoint, record: Record) -> Progress:
+    """A branch looks for a best step of its own."""
+    progress = checkpoint.progress
+    if record.parent and progress.step == record.parent["step"]:
+        forget_best(progress)
+    return progress
+
+
+def warn_of_repeats(inputs: Inputs, reporter: Reporter) -> None:
+    for name in inputs.course.reshuffled.get(inputs.start, ()):
+        reporter.warn(
+            f"{name} can't go on from its place, as its examples or the way they are shuffled or batched changed. "
+            "So what the run has trained on may come again before the epoch ends."
+        )
 
 
 def _settings(job: Job) -> Iterator[tuple[str, Any]]:

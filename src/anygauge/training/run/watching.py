@@ -14,6 +14,7 @@ def watch(metrics: Metrics, run: RunFolder, checked: Checked, leads: bool, repor
     inputs, job, now = checked.inputs, checked.inputs.job, checked.record.fingerprints
     before = checked.earlier.fingerprints if checked.earlier else {}
     same_data = all(same_fingerprint(old, now.get(name, old)) for name, old in before.items())
+    same_data &= not (checked.record.parent or {}).get("changes")  # a branch's log begins with its parent's
     # Mock data has nothing to learn, and an indexer's warm-up leaves the model as it is.
     should_fall = isinstance(inputs.loss, Supervised) and inputs.datasets.train_files and job.train.indexer != "warmup"
     vocabulary = inputs.model.config.vocabulary if should_fall else None

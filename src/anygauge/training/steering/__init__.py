@@ -1,0 +1,1 @@
+"""Branches a run, rewinds it, and tells what it trained on."""
