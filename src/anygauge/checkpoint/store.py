@@ -98,7 +98,13 @@ class Checkpoint:
     def restore(self, tensors: Tensors) -> None:
         for role, pieces in tensors.items():
             for piece, out in pieces:
-                self._fill(out, role, piece)
+                try:
+                    self._fill(out, role, piece)
+                except KeyError:
+                    raise InputError(
+                        f"{self.folder} has no {role} for {piece.name}, so another optimizer wrote it. Set "
+                        "optimizer.kind as it was, or start a new run with that checkpoint as model.source."
+                    ) from None
 
     def weight(self, piece: Piece) -> Tensor:
         return self._fill(torch.empty(piece.shape, dtype=torch.float32), WEIGHTS, piece)

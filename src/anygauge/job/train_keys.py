@@ -115,6 +115,8 @@ class TrainSection(Section):
     """The margin by which SimPO wants the chosen answer's reward to lead."""
     reward_center_weight: NonNegativeFloat = 0.0
     """For a reward model: the weight of a loss that keeps its scores around zero."""
+    loss: Text | None = None
+    """[A function from `--code`](extending.md#your-own-code) that replaces the cross-entropy in training."""
     z_loss_weight: NonNegativeFloat = 0.0
     """The weight of the z-loss, which keeps the logits' log-sum-exp near zero."""
     router_z_loss_weight: NonNegativeFloat = 0.0

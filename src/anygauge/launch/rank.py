@@ -82,6 +82,7 @@ def train(request: Request, seat: LaunchEnv, store: dist.Store, supervised: bool
             stack.enter_context(cores.bound(launch.bind, device, world, reporter))
         reporter.record(f"Rank {seat.index} of {seat.count}: {cores.describe(device)}")
         contact = lighthouse.contact(launch, address, folder.path.parent, world) if address else nullcontext()
+        stack.enter_context(request.code.in_use())
         return lifecycle.train(request, world, reporter, contact)
 
 

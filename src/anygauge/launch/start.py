@@ -49,7 +49,7 @@ def train(request: Request) -> lifecycle.Result:
     with environment(plain), closing(new_reporter(request.quiet)) as reporter:
         if procs is not None and not can_fork(choose_kind(launch)):
             # What is wrong with the job is said before the ranks' slow start. They then find its data tokenized.
-            with folder.claimed():
+            with folder.claimed(), request.code.in_use():
                 checked = check(request, folder, earlier_record(folder, request), procs, reporter)
             if checked.finished:
                 lifecycle.report_finished(folder, checked, reporter)

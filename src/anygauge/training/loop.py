@@ -116,7 +116,9 @@ class Loop:
 
     def _step(self, replicas: Group) -> bool:
         job, progress, step, started = self._job, self.progress, self.progress.step + 1, time.perf_counter()
-        lr = learning_rate(job.schedule, job.optimizer.lr, step, self._steps, self._source.examples_after)
+        rate = partial(learning_rate, step=step, steps=self._steps, examples_after=self._source.examples_after)
+        lr = rate(job.schedule, job.optimizer.lr)
+        self.learner.optimizer.set_own_rates(job.schedule, rate)
         scale = (progress.loss_scale if self._scaled else None) or 1.0
         plan = StepPlan(step, self._steps - step, progress.updates + 1, lr, scale, replicas)
         batch, waited, figures = self._with_room(partial(self.learner.step, plan), f"in step {step:,}")

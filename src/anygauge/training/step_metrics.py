@@ -7,7 +7,7 @@ from anygauge.models.layers.router import Router
 from anygauge.models.loss import Loss
 from anygauge.models.objective import LossContext
 
-_OF_LAYERS = ("balance_loss", "indexer_loss", "mtp_loss", "mtp_tokens")
+_OF_LAYERS = ("balance_loss", "router_z_loss", "indexer_loss", "mtp_loss", "mtp_tokens")
 
 
 class StepMetrics:
@@ -22,6 +22,7 @@ class StepMetrics:
         self._experts, self._layers, self._sums = config.experts, len(layers), (*_OF_LAYERS, *loss.metrics)
         logged = {
             "balance_loss": self._objective.balance_weight,
+            "router_z_loss": self._objective.router_z_weight,
             "indexer_loss": self._objective.indexer != "frozen",
             "mtp_loss": self._objective.mtp_weight,
             **dict.fromkeys(loss.metrics, True),
@@ -48,7 +49,7 @@ class StepMetrics:
         figures["mtp_loss"] = sums["mtp_loss"] / sums["mtp_tokens"].clamp(min=1)
         if self._rows:
             loads = self._loads(totals) / self._loads(totals).mean(1, keepdim=True).clamp(min=1e-9)
-            figures["balance_loss"] = sums["balance_loss"] / (tokens * len(self._rows))
+            figures |= {name: sums[name] / (tokens * len(self._rows)) for name in ("balance_loss", "router_z_loss")}
             figures |= {"expert_load_max": loads.max(), "expert_load_min": loads.min()}
         return [figures[name] for name in self.names]
 
