@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,11 +20,18 @@ class Segment(NamedTuple):
     targets: Indices
     example: int = 0  # its number in the data set, where a loss needs that
     extras: Mapping[str, float | NDArray[np.floating]] = {}  # a loss's own inputs: one value, or one for each token
+    prefix: int = 0  # the length of the shared prompt that it goes on from; see `WholePack.prefixes`
 
 
 def as_segment(tokens: Tokens) -> Segment:
     ids, trained = tokens[0].astype(np.int64), tokens[1]
     return Segment(ids, np.append(np.where(trained[1:], ids[1:], UNTRAINED), UNTRAINED))
+
+
+class Packable(Protocol):
+    def segments(self, index: int) -> list[Segment]: ...
+
+    def lengths(self, indices: Indices) -> Indices: ...
 
 
 class Examples(ABC):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from anygauge.data.examples import Examples, Segment
+from anygauge.data.examples import Examples, Packable, Segment
 from anygauge.data.order import Indices
 from anygauge.models.pack import UNTRAINED, Pack, WholePack
 from anygauge.parallel.mesh import ALONE, Group, Mesh
@@ -55,7 +55,7 @@ def share_of(dataset: Examples, indices: Indices, among: Group) -> Indices:
 
 
 def micro_batches(
-    dataset: Examples,
+    dataset: Packable,
     indices: Indices,
     budget: int,
     mesh: Mesh = ALONE,
@@ -106,10 +106,11 @@ def pack(segments: Sequence[Segment], mesh: Mesh = ALONE, at_least: int = 1) -> 
             by_token[name][real] = np.concatenate(values)
         else:
             by_segment[name] = np.array(values, np.float32)
-    examples = tuple(segment.example for segment in segments)
-    return WholePack(tokens, targets, real, positions, tuple(lengths), places, examples, by_segment, by_token).share(
-        mesh
-    )
+    examples, prefixes = tuple(segment.example for segment in segments), tuple(segment.prefix for segment in segments)
+    if prefixes := prefixes + (0,) * bool(filler) if any(prefixes) else ():
+        positions += np.repeat(prefixes, lengths)
+    extras = by_segment, by_token
+    return WholePack(tokens, targets, real, positions, tuple(lengths), places, examples, *extras, prefixes).share(mesh)
 
 
 def _round_up(value: int, multiple: int) -> int:

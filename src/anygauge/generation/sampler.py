@@ -32,6 +32,7 @@ class Sampling:
     max_tokens: int
     temperature: float = 0.0  # 0 takes the likeliest token
     stop_ids: Collection[int] = ()
+    top_p: float = 1.0
 
 
 class SampledToken(NamedTuple):
@@ -39,6 +40,7 @@ class SampledToken(NamedTuple):
     id: int
     log_probability: float  # by the model itself, at temperature 1
     is_last: bool
+    entropy: float = 0.0  # of what it was drawn from, before top_p
 
 
 @dataclass
@@ -47,6 +49,7 @@ class Completion:
 
     ids: list[int] = field(default_factory=list)
     log_probabilities: list[float] = field(default_factory=list)
+    entropy: float = 0.0  # summed over its tokens
 
 
 def generate(
@@ -62,6 +65,7 @@ def in_order(tokens: Iterator[SampledToken]) -> Iterator[Completion]:
     for token in tokens:
         completions[token.prompt].ids.append(token.id)
         completions[token.prompt].log_probabilities.append(token.log_probability)
+        completions[token.prompt].entropy += token.entropy
         if token.is_last:
             ended.add(token.prompt)
         while due in ended:
@@ -76,9 +80,16 @@ def batch_that_fits(model: LanguageModel, tokens: int, sharers: int = 1) -> int:
     if "batched_generation" not in model.supports:
         return 1
     model.next_logits([[0]], cache := KVCache())
-    each = cache.bytes_for(tokens) + _LOGIT_BYTES * model.config.vocabulary
-    fitting = int(_MEMORY_SHARE * free_memory(model.device) / sharers / each)
-    return max(1, min(fitting, _LARGEST_CPU_BATCH if model.device.type == "cpu" else _LARGEST_BATCH))
+    each, free = sequence_bytes(cache.bytes_for(tokens), model.config.vocabulary), free_memory(model.device) / sharers
+    return sequences_within(free, each, model.device.type == "cpu")
+
+
+def sequence_bytes(cached: float, vocabulary: int) -> float:
+    return cached + _LOGIT_BYTES * vocabulary
+
+
+def sequences_within(free: float, each: float, on_cpu: bool) -> int:
+    return max(1, min(int(_MEMORY_SHARE * free / each), _LARGEST_CPU_BATCH if on_cpu else _LARGEST_BATCH))
 
 
 @torch.no_grad()
@@ -92,6 +103,8 @@ def stream(
     stop: Callable[[], bool] = lambda: False,
 ) -> Iterator[SampledToken]:
     """The tokens as they are written. The `cache` of a lone prompt may already hold its start.
+
+    Equal prompts that follow each other are read once, as far as they join the batch together.
 
     Each turn of the loop is one pass through the model, which keeps the ranks in step. All ask `stop` before it.
     """
@@ -108,19 +121,23 @@ def stream(
     while _any_rank_has(len(latest) + len(waiting), model) and not stop():
         if joining := _admit(waiting, prompts, len(latest), size):
             generators |= {prompt: np.random.default_rng(seeds[prompt]) for prompt in joining}
-            own, batch = cache or KVCache(len(joining), most_tokens), joining
-            new = [prompts[prompt][known:] for prompt, known in zip(joining, own.lengths, strict=True)]
+            distinct = [prompt for prompt in joining if prompt == joining[0] or not _repeats(prompt, prompts)]
+            own, batch = cache or KVCache(len(distinct), most_tokens), joining
+            new = [prompts[prompt][known:] for prompt, known in zip(distinct, own.lengths, strict=True)]
         elif latest:
             own, batch, new = running, [each.prompt for each in latest], [[each.id] for each in latest]
         else:  # the other ranks still need this one's weights and experts
             model.next_logits([[0]], KVCache())
             continue
         logits = model.next_logits(new, own)
-        ids = _draw(logits, sampling.temperature, [generators[prompt].random() for prompt in batch])
+        if len(logits) < len(batch):
+            own.select(copies := (np.searchsorted(distinct, batch, "right") - 1).tolist())
+            logits = logits[copies]
+        ids, entropies = _draw(logits, sampling, [generators[prompt].random() for prompt in batch])
         scores, tokens = logits.gather(1, ids[:, None]).flatten() - logits.logsumexp(1), []
-        for prompt, token, score in zip(batch, ids.tolist(), scores.tolist(), strict=True):
+        for prompt, token, score, entropy in zip(batch, ids.tolist(), scores.tolist(), entropies, strict=True):
             room[prompt] -= 1
-            tokens.append(SampledToken(prompt, token, score, not room[prompt] or token in sampling.stop_ids))
+            tokens.append(SampledToken(prompt, token, score, not room[prompt] or token in sampling.stop_ids, entropy))
             if tokens[-1].is_last:
                 del generators[prompt]
         yield from tokens
@@ -138,11 +155,18 @@ def _admit(waiting: deque[int], prompts: Sequence[Sequence[int]], running: int, 
     """Reading prompts takes a pass of its own, so it waits until an eighth of the places are free."""
     joining, tokens, free = list[int](), 0, size - running
     while waiting and free >= size / 8 and len(joining) < free:
-        tokens += len(prompts[waiting[0]])
-        if joining and tokens > _PROMPT_TOKENS_PER_PASS:
+        first, copies = waiting[0], 1
+        while copies < min(size, len(waiting)) and _repeats(first + copies, prompts):
+            copies += 1
+        tokens += len(prompts[first])
+        if (joining and tokens > _PROMPT_TOKENS_PER_PASS) or len(joining) + copies > free:
             break
-        joining.append(waiting.popleft())
+        joining += [waiting.popleft() for _ in range(copies)]
     return joining
+
+
+def _repeats(prompt: int, prompts: Sequence[Sequence[int]]) -> bool:
+    return np.array_equal(prompts[prompt], prompts[prompt - 1])
 
 
 def _compacted(tokens: list[SampledToken]) -> list[int]:
@@ -151,13 +175,21 @@ def _compacted(tokens: list[SampledToken]) -> list[int]:
     return [rows.pop() if tokens[row].is_last else row for row in range(len(rows))]
 
 
-def _draw(logits: Tensor, temperature: float, uniform: list[float]) -> Tensor:
-    """By inverse transform sampling, so that the random numbers are the same on any device."""
-    if not temperature:
-        return logits.argmax(1)
-    cumulative = ((logits - logits.amax(1, keepdim=True)) / temperature).exp().cumsum(1)
+def _draw(logits: Tensor, sampling: Sampling, uniform: list[float]) -> tuple[Tensor, list[float]]:
+    """The tokens and the entropies. By inverse transform sampling, so the random numbers are the same on any device."""
+    if not sampling.temperature:
+        return logits.argmax(1), [0.0] * len(logits)
+    scores = (logits - logits.amax(1, keepdim=True)) / sampling.temperature
+    total = (weights := scores.exp()).sum(1, keepdim=True)
+    entropies = total.log() - scores.mul_(weights).nansum(1, keepdim=True) / total
+    if sampling.top_p < 1:
+        ranked = weights.sort(1, descending=True).values
+        last = (ranked.cumsum(1) < sampling.top_p * total).sum(1, keepdim=True).clamp(max=ranked.shape[1] - 1)
+        weights *= weights >= ranked.gather(1, last)
+    cumulative = weights.cumsum(1)
     wanted = upload(1 - np.array(uniform, np.float32).clip(max=1 - 2**-24), logits.device)  # above 0, and up to 1
-    return torch.searchsorted(cumulative, wanted[:, None] * cumulative[:, -1:]).flatten()
+    ids = torch.searchsorted(cumulative, wanted[:, None] * cumulative[:, -1:]).flatten()
+    return ids.clamp_(max=logits.shape[1] - 1), entropies.flatten().tolist()  # logits that are NaN find no place
 
 
 def _any_rank_has(work: int, model: LanguageModel) -> bool:

@@ -1,16 +1,36 @@
 """The keys of `grpo` and `distill`."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    model_validator,
 )
 
-from anygauge.job.section import Section, Text, split_commas
+from anygauge.job.section import Seconds, Section, Text, split_commas
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"it is no regular expression ({error})") from None
+    return pattern
+
+
+def _is_an_address(server: str) -> str:
+    parts = urlsplit(server)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.username:
+        raise ValueError("it should be an address such as http://HOST:8000, with any key in VLLM_API_KEY")
+    return server.rstrip("/").removesuffix("/v1")
 
 
 class GrpoSection(Section):
@@ -18,6 +38,12 @@ class GrpoSection(Section):
     """[What scores an answer](grpo.md#rewards): functions from `--code`, task metrics, or the other built-in kinds."""
     reward_weights: Annotated[list[float], BeforeValidator(split_commas)] = []
     """One for each reward. Default: all 1."""
+    pattern: Annotated[Text, AfterValidator(_compiles)] | None = None
+    """For the reward `pattern`: a regular expression. An answer in which it is found gets 1, and any other 0."""
+    free_tokens: NonNegativeInt = 0
+    """For the reward `length`, which is 0 up to this many tokens and falls to -1 at `grpo.max_tokens`."""
+    reward_model: Text | None = None
+    """For the reward `model`: a run of `train.method=reward`, a folder or a hub id."""
     samples: Annotated[int, Field(ge=2, le=2**16)] = 8
     """Answers to each prompt, which make a group. `train.batch_size` counts prompts."""
     max_tokens: PositiveInt = 256
@@ -40,12 +66,31 @@ class GrpoSection(Section):
     """Take that ratio for each token, or one for each answer (GSPO)."""
     mask_cut: bool = False
     """Leave the answers that were cut out of the loss."""
-    steps_per_round: PositiveInt = 1
+    steps_per_round: Annotated[int, Field(gt=0, le=2**12)] = 1
     """Sample for this many steps at once. Ratios and clipping act only when this or the next key is above 1."""
     passes: PositiveInt = 1
     """How many times a round's steps are taken, on the same answers."""
-    server: Text | None = None
+    server: Annotated[Text, AfterValidator(_is_an_address)] | None = None
     """The address of a [vLLM server](grpo.md#sampling-with-vllm) that samples. Default: the training ranks do."""
+    server_wait: Seconds = 300
+    """Seconds for which a lost server is tried again. Then the run saves and stops."""
+
+    @property
+    def round_steps(self) -> int:
+        return self.steps_per_round * self.passes
+
+    @model_validator(mode="after")
+    def _rewards_agree(self) -> Self:
+        if len(set(self.rewards)) < len(self.rewards):
+            raise ValueError("grpo.rewards names a reward twice: give it a weight in grpo.reward_weights instead")
+        if self.reward_weights and len(self.reward_weights) != len(self.rewards):
+            raise ValueError(f"grpo.reward_weights needs one number for each of the {len(self.rewards)} grpo.rewards")
+        for key, reward in (("pattern", "pattern"), ("free_tokens", "length"), ("reward_model", "model")):
+            if getattr(self, key) and reward not in self.rewards:
+                raise ValueError(f"grpo.{key} is for the reward `{reward}`: add that to grpo.rewards")
+        if self.free_tokens >= self.max_tokens:
+            raise ValueError("grpo.free_tokens must be below grpo.max_tokens")
+        return self
 
 
 class DistillSection(Section):

@@ -21,6 +21,8 @@ from anygauge.job.schedule_keys import ScheduleSection
 from anygauge.job.section import AutoRanks, Counts, Fraction, Ranks, Section, Text, split_commas
 from anygauge.job.train_keys import CheckpointSection, TrainSection
 
+_WITH_OWN_KEYS = ("grpo", "distill", "kto", "orpo", "simpo", "reward")
+
 
 def _all_or_names(value: Any) -> Any:
     names = split_commas(value)
@@ -110,6 +112,8 @@ class ParallelSection(Section):
     """Keep the fp32 weights, their gradients and Adam's state on the host, and update them there."""
     offload_activations: bool = False
     """Keep what the layers save for the backward pass on the host."""
+    answers_at_once: Literal["auto"] | PositiveInt = "auto"
+    """Answers that a rank samples together, for GRPO or distillation. `auto` takes a third of the free memory."""
     kernels: Literal["auto", "plain"] = "auto"
     """`auto` takes each [fast path](fast-paths.md) that passes its trial on the device. `plain` takes none."""
     cuda_graphs: bool = True
@@ -149,6 +153,33 @@ class Job(Section):
     @property
     def _lacks_test_data(self) -> bool:
         return self.data.test is None and not self.data.test_size
+
+    @model_validator(mode="after")
+    def _method_has_its_keys(self) -> Self:
+        method, parallel = self.train.method, self.parallel
+        for name in ("grpo", "distill", "train"):
+            for key, value in (section := getattr(self, name)):
+                owner = key.partition("_")[0] if name == "train" else name
+                if owner in _WITH_OWN_KEYS and owner != method and value != type(section).model_fields[key].default:
+                    raise ValueError(f"{name}.{key} is for train.method={owner}: set that, or leave the key out")
+        if method == "grpo" and not self.grpo.rewards:
+            raise ValueError("train.method=grpo needs grpo.rewards, such as exact_match or a function from --code")
+        if method == "distill" and not self.distill.teacher:
+            raise ValueError("train.method=distill needs distill.teacher, the model to learn from")
+        if method == "grpo" or self.distill.answers == "sampled":
+            named = [key for key in ("pipeline", "ring", "ulysses") if getattr(parallel, key) > 1]
+            if not (parallel.can_generate or self.grpo.server):
+                instead = "set grpo.server" if method == "grpo" else "set distill.answers=given"
+                raise ValueError(
+                    f"ranks can't sample with parallel.{[*named, 'sequence'][0]}: leave it out, or {instead}"
+                )
+            if self.launch.groups > 1:
+                raise ValueError("launch.groups can't share a step's samples: leave it out")
+        if method in ("grpo", "kto", "reward") and self.data.train_on == "all":
+            raise ValueError(f"train.method={method} learns from the last answer alone: leave out data.train_on")
+        if method == "reward" and self.train.metrics:
+            raise ValueError("a reward model writes no answers for train.metrics: leave that out")
+        return self
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

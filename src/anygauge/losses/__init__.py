@@ -2,15 +2,32 @@
 
 from collections.abc import Callable
 
-from anygauge.job.train_keys import TrainSection
+from anygauge.job.schema import Job
+from anygauge.losses.distillation import Distillation
 from anygauge.losses.dpo import DPO
+from anygauge.losses.grpo import GRPO
+from anygauge.losses.kto import KTO
+from anygauge.losses.orpo import ORPO
+from anygauge.losses.reward import RewardLoss
+from anygauge.losses.simpo import SimPO
 from anygauge.losses.supervised import Supervised
 from anygauge.models.loss import Loss
 from anygauge.models.spec import ModelSpec
 
-LOSSES: dict[str, Callable[[TrainSection, ModelSpec], Loss]] = {"sft": Supervised.of, "dpo": DPO.of}
+LOSSES: dict[str, Callable[[Job, ModelSpec], Loss]] = {
+    "sft": Supervised.of,
+    "dpo": DPO.of,
+    "kto": KTO.of,
+    "orpo": ORPO.of,
+    "simpo": SimPO.of,
+    "reward": RewardLoss.of,
+    "distill": Distillation.of,
+    "grpo": GRPO.of,
+}
 
 
-def choose_loss(train: TrainSection, spec: ModelSpec, on_pairs: bool) -> Loss:
-    """The data decides."""
-    return LOSSES["dpo" if on_pairs else "sft"](train, spec)
+def choose_loss(job: Job, spec: ModelSpec, on_pairs: bool = False) -> Loss:
+    """Under `auto`, the data decides."""
+    job = job if isinstance(job, Job) else Job.model_construct(train=job)
+    method = job.train.method
+    return LOSSES[("dpo" if on_pairs else "sft") if method == "auto" else method](job, spec)

@@ -24,6 +24,8 @@ class BackwardPass:
     def __init__(self, run: SettledWorkload, stage: Stage, start: Memory, accumulated: bool) -> None:
         self._run, self._accumulated, self.peak = run, accumulated, Memory(0, 0, 0, 0, 0)
         self._weights, self._gradients, self._optimizer, self._activations, self._buffers = start
+        self._weights += run.beside_weights
+        self._activations += run.beside_states * stage.is_last
         self._tied_gradient = self._head_gradient = 0.0
         self._reduces = run.fsdp and run.layout.pipeline == 1
         # A new gradient is added to the old one at once, unless there is none of its type.

@@ -10,6 +10,7 @@ from anygauge.data.datasets.dataset import Datasets
 from anygauge.data.datasets.rows import Rows
 from anygauge.data.examples import Examples
 from anygauge.data.packing import PIPELINE_MULTIPLE
+from anygauge.models.loss import Answers
 from anygauge.parallel.layout import Layout
 
 _EXAMPLES_SAMPLED = 64
@@ -36,6 +37,14 @@ class StepSize:
             tokens = int(np.sort(train.all_lengths)[-batch_size:].sum())
         varies = train.tokens < len(train) * train.longest
         return cls(batch_size, longest, tokens, varies, row_stretch(train) if pads_rows else 1.0)
+
+    def with_answers(self, answers: Answers | None) -> Self:
+        """If its examples are prompts. At worst every answer is as long as it may be, and none shares its prompt."""
+        if answers is None:
+            return self
+        count, most = answers.count, answers.max_tokens
+        tokens = count * (self.tokens + self.examples * most)
+        return type(self)(self.examples * count, self.longest + most, tokens, varies=True)
 
     @property
     def is_even(self) -> bool:

@@ -38,6 +38,14 @@ class Stored(NamedTuple):
     shards: int
 
 
+class Beside(NamedTuple):
+    """A frozen model beside the one that trains."""
+
+    parameters: int = 0
+    is_divided: bool = False  # over the ranks, as that one is
+    hidden: int = 0  # of its last states, if they are kept for a whole step
+
+
 @dataclass(frozen=True)
 class Workload:
     inventory: ParameterInventory
@@ -48,6 +56,7 @@ class Workload:
     suits_lanes: bool = False
     reference_passes: int = 0  # forward passes of a reference model in each step
     optimizer_states: int = 2  # fp32 tensors beside each trained weight
+    beside: Beside | None = None
 
     def cut(self, budget: int) -> MicroBatchSize:
         return (self.step.cut_into_rows if self.inventory.pads_rows else self.step.cut)(budget, self.layout)
@@ -101,6 +110,9 @@ class SettledWorkload:
         in_fp32 = self.config.stream_dtype(torch.float16 if likely_fp16 else torch.bfloat16) == torch.float32
         in_fp32 = in_fp32 or (self.keeps_casts and self.inventory.embedding.trains)
         self.stream = self.config.hidden * (4 if in_fp32 else size) * self.own_share
+        parameters, is_divided, hidden = workload.beside or Beside()
+        holders = layout.tensor * layout.pipeline * (layout.weight_shards if self.full else 1) if is_divided else 1
+        self.beside_weights, self.beside_states = size * parameters / holders, size * hidden * self.rounds * self.tokens
         self._footprints: dict[Unit, list[Footprint]] = {}
         self._stored: dict[Unit, tuple[Stored, Stored]] = {}
 

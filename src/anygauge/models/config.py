@@ -56,6 +56,15 @@ class SublayerConfig(ABC):
     def drops_out(self) -> bool:
         return False
 
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether it takes a pack in which answers share their prompt. One that treats each token alone does."""
+        return False
+
+    def cache_values(self) -> int:
+        """What it keeps of each token while the model generates."""
+        return 0
+
     def needs_host(self, device: torch.device) -> bool:
         """Whether the kernels that are switched on would make a `capturable` sublayer read the host's lengths."""
         return False
@@ -150,6 +159,8 @@ class ModelConfig:
     hidden_dropout: float = 0.0  # of what each sublayer adds to the stream
     layer_inputs: LayerInputsConfig | None = None
     stacked_lora: bool = False  # each stack of experts has one LoRA pair, as PEFT's `target_parameters` gives it
+    is_reward_model: bool = False  # in place of a head for the next token, it has one for a score
+    shares_prompts: bool = False  # its packs may have `prefixes`
 
     @property
     def depth(self) -> int:

@@ -27,9 +27,10 @@ from anygauge.models.layers.context import Context
 from anygauge.models.layers.embeddings import EmbeddingTable, HeadTable, PositionTable, TokenTable
 from anygauge.models.layers.norms import NoNorm, Norm, RMSNorm, StoredScale, build_norm
 from anygauge.models.layers.projection import Projection
-from anygauge.models.loss import Readout
+from anygauge.models.loss import Head, Readout
 from anygauge.models.objective import LossContext, with_loss
 from anygauge.models.pack import Pack
+from anygauge.models.reward_head import Score
 from anygauge.parallel import tensor
 from anygauge.parallel.collectives import all_reduce
 from anygauge.parallel.mesh import ALONE, Mesh
@@ -143,7 +144,9 @@ class Decoder(LanguageModel):
         self.predictors = nn.ModuleList(MTPLayer(f"{names.layers}.{i}", each, config, mesh) for i, each in predictors)
         if self.is_last:
             self.norm = _stream_norm("", config.final_norm, config, mesh)
-        if self.is_last and not config.tied:
+        if self.is_last and config.is_reward_model:
+            self.score = Score(config, mesh)
+        elif self.is_last and not config.tied:
             self.untied_head = HeadTable(names.head, *table, False)
 
     @property
@@ -213,7 +216,7 @@ class Decoder(LanguageModel):
             for norm in (*norms, *([self.norm] if self.is_last else []))
             if isinstance(norm, RMSNorm)
         ]
-        if self.is_last:
+        if self.is_last and not self.config.is_reward_model:
             cases.append(CrossEntropyCase(self.head.rows, self.config.logit_softcap))
             cases.append(ProductCase(self.head.rows, self.config.hidden))
         return cases
@@ -232,5 +235,7 @@ class Decoder(LanguageModel):
     def _context(self, positions: Tensor, sequence: Pack | KVCache, loss_context: LossContext | None) -> Context:
         return Context(sequence, positions, self.frequencies, self.mesh, loss_context)
 
-    def _head(self, normed: Tensor, pack: Pack) -> ChunkedHead:
+    def _head(self, normed: Tensor, pack: Pack) -> Head:
+        if self.config.is_reward_model:
+            return self.score(normed, pack)
         return ChunkedHead(normed, self.head, self.config, pack)

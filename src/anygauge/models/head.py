@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from anygauge.kernels.head_divergence import Logits, head_divergence
 from anygauge.kernels.head_loss import HeadUpdate, SharedVocabulary, head_loss, token_losses
 from anygauge.models.config import ModelConfig
 from anygauge.models.loss import Head
@@ -35,13 +36,20 @@ class ChunkedHead(Head):
         super().__init__(pack, table.mesh)
         ranks, hidden = self.mesh.tensor, tensor.enter(normed, self.mesh).index_select(0, pack.trained)
         hidden = hidden if config.logit_scale == 1 else hidden * config.logit_scale
-        self._inputs = hidden, table.weight, pack.targets - table.first
-        self._update, self._softcap = table.head_update(hidden), config.logit_softcap
+        self._logits = Logits(hidden, table.weight, table.head_update(hidden), config.logit_softcap)
         shared = SharedVocabulary(math.ceil(config.vocabulary / ranks.size), partial(all_gather, group=ranks))
-        self._shared = shared if ranks.size > 1 else None
+        self._targets, self._shared = pack.targets - table.first, shared if ranks.size > 1 else None
 
     def cross_entropy(self, expected_gradient: float = 1.0) -> Tensor:
-        return head_loss(*self._inputs, expected_gradient, self._shared, self._update, self._softcap)
+        hidden, weight, update, softcap = self._logits
+        return head_loss(hidden, weight, self._targets, expected_gradient, self._shared, update, softcap)
 
-    def log_probabilities(self) -> Tensor:
-        return -token_losses(*self._inputs, self._shared, self._update, self._softcap)
+    def log_probabilities(self, temperature: float = 1.0) -> Tensor:
+        hidden, weight, update, softcap = self.logits(temperature)
+        return -token_losses(hidden, weight, self._targets, self._shared, update, softcap)
+
+    def logits(self, temperature: float = 1.0) -> Logits:
+        return self._logits.divided_by(temperature)
+
+    def divergence(self, teacher: Logits, reverse: bool, temperature: float, expected_gradient: float) -> Tensor:
+        return head_divergence(self.logits(temperature), teacher, reverse, expected_gradient, self._shared)

@@ -1,5 +1,6 @@
 """What the layers remember of a batch of growing sequences. Each mixer makes the kind of cache that it needs."""
 
+import copy
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self, TypeVar
@@ -16,7 +17,7 @@ class LayerCache(Protocol):
     can_rewind: bool  # to an earlier token
 
     def select(self, sequences: list[int]) -> None:
-        """Keeps only these sequences, in this order."""
+        """Keeps only these sequences, in this order. One that is named twice is copied."""
 
     def join(self, other: Self, cache: "KVCache") -> None:
         """Puts the other's sequences after its own. `cache` has the lengths of both."""
@@ -95,7 +96,9 @@ class GrowingCache:
         return self._held[: self._sequences, : max(cache.lengths)]
 
     def select(self, sequences: list[int]) -> None:
-        if moved := [(place, index) for place, index in enumerate(sequences) if place != index]:
+        if len(sequences) > len(self._held):
+            self._held = self._held[upload(np.array(sequences), self._held.device)]
+        elif moved := [(place, index) for place, index in enumerate(sequences) if place != index]:
             places, indices = upload(np.array(moved).T.copy(), self._held.device)
             self._held[places] = self._held[indices]
         self._sequences = len(sequences)
@@ -130,7 +133,8 @@ class RecurrentCache:
         self.states: list[Any] = [None] * len(cache.lengths)
 
     def select(self, sequences: list[int]) -> None:
-        self.states = [self.states[index] for index in sequences]
+        repeats = len(set(sequences)) < len(sequences)  # a state changes in place
+        self.states = [copy.deepcopy(self.states[index]) if repeats else self.states[index] for index in sequences]
 
     def join(self, other: Self, cache: KVCache) -> None:
         self.states += other.states

@@ -15,6 +15,7 @@ from anygauge.models.loss import Readout
 from anygauge.models.low_precision import make_bytes
 from anygauge.models.objective import LossContext, Objective
 from anygauge.models.pack import Pack
+from anygauge.models.reward_head import SCORE
 from anygauge.parallel.mesh import Mesh
 from anygauge.parallel.placement import Placed, placed_parameters
 from anygauge.parallel.sharding import Sharding, materialise
@@ -80,7 +81,7 @@ class LanguageModel(nn.Module, ABC):
     @property
     def tables(self) -> Placed:
         """The embedding and the head, as far as they are here. A tied pair is one."""
-        names = (f"{self.config.names.embedding}.weight", f"{self.config.names.head}.weight")
+        names = (f"{self.config.names.embedding}.weight", f"{self.config.names.head}.weight", f"{SCORE}.weight")
         return [each for each in placed_parameters(self) if each[0].ndim == 2 and each[1].pieces[0].name in names]
 
     @property

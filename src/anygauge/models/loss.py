@@ -2,71 +2,114 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Literal, Protocol
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from anygauge.kernels.head_divergence import Logits
 from anygauge.models.objective import LossContext
 from anygauge.models.pack import UNTRAINED, Batch, Pack, upload
 from anygauge.parallel.collectives import all_reduce, paired
 from anygauge.parallel.mesh import Mesh
 
+# How a file's rows are read. `any` is whatever they turn out to be. `ranked` is pairs, as a reward model takes them.
+ExampleKind = Literal["any", "pairs", "ranked", "labelled", "prompts"]
+# `base` is this model with LoRA switched off, and `start` this model before the first step.
+ReferenceKind = Literal["none", "base", "start", "teacher"]
 
-class Head(ABC):
+
+class Head:
     """A model's output layer, at the trained places of one micro-batch."""
 
     def __init__(self, pack: Pack, mesh: Mesh) -> None:
         self.pack, self.mesh = pack, mesh
 
-    @abstractmethod
     def cross_entropy(self, expected_gradient: float = 1.0) -> Tensor:
         """Summed over this rank's targets. `expected_gradient` is the factor that will be put on the result."""
+        return -self.log_probabilities().sum()
 
-    @abstractmethod
-    def log_probabilities(self) -> Tensor:
+    def log_probabilities(self, temperature: float = 1.0) -> Tensor:
         """Of each of this rank's targets. It costs more than `cross_entropy`, which needs the logits only once."""
+        raise NotImplementedError
+
+    def logits(self, temperature: float = 1.0) -> Logits:
+        """A teacher's, for another head's `divergence`."""
+        raise NotImplementedError
+
+    def divergence(self, teacher: Logits, reverse: bool, temperature: float, expected_gradient: float) -> Tensor:
+        """KL(teacher, this head), or the reverse, summed over this rank's targets."""
+        raise NotImplementedError
+
+    def rewards(self) -> Tensor:
+        """A reward model's number for each segment. That head has nothing else."""
+        raise NotImplementedError
 
     def sequence_log_probabilities(self) -> Tensor:
-        """Of each segment's targets together. Every context rank gets them all."""
-        whole, by_token = self.pack.whole, self.log_probabilities()
+        """Of each segment's targets together."""
+        return self.by_segment(self.log_probabilities())
+
+    def by_segment(self, by_target: Tensor) -> Tensor:
+        """The sum over each segment's targets. Every context rank gets them all."""
+        return paired((self._members * by_target).sum(1), self.mesh.context, all_reduce, all_reduce)
+
+    def by_target(self, by_segment: Tensor) -> Tensor:
+        """For each of this rank's targets, the value of its segment."""
+        return by_segment @ self._members
+
+    @cached_property
+    def target_counts(self) -> Tensor:
+        """Of each segment, over all context ranks."""
+        whole = self.pack.whole
+        counts = np.bincount(whole.segments, whole.targets != UNTRAINED)[: len(whole.examples)]
+        return upload(counts.astype(np.float32), self.pack.tokens.device)
+
+    @cached_property
+    def _members(self) -> Tensor:
+        """A product with ones and zeros sums in a fixed order, where an accelerator's index_add would not."""
+        whole = self.pack.whole
         places = whole.places[self.mesh.context.rank]
-        segments = (np.cumsum(whole.positions == 0) - 1)[places][whole.targets[places] != UNTRAINED]
-        # A product with ones and zeros sums in a fixed order, where an accelerator's index_add would not.
-        members = upload((np.arange(len(whole.examples))[:, None] == segments).astype(np.float32), by_token.device)
-        return paired((members * by_token).sum(1), self.mesh.context, all_reduce, all_reduce)
+        segments = whole.segments[places][whole.targets[places] != UNTRAINED]
+        return upload((np.arange(len(whole.examples))[:, None] == segments).astype(np.float32), self.pack.tokens.device)
 
 
-# What a model makes of its head. The context is None outside a training step.
+# What a model makes of its head. The context is None where nothing is to be recorded.
 Readout = Callable[[Head, Pack, LossContext | None], Tensor]
 
 
-def sequence_log_probabilities(head: Head, pack: Pack, context: LossContext | None) -> Tensor:
-    """The readout for a reference model."""
-    return head.sequence_log_probabilities()
+class Answers(NamedTuple):
+    """What a method samples for each prompt."""
+
+    count: int
+    max_tokens: int
+    temperature: float
+    top_p: float = 1.0
 
 
-class Loss(Protocol):
-    @property
-    def metrics(self) -> tuple[str, ...]:
-        """What it records in the context. They are named beforehand, since all ranks share one reduction."""
-
-    @property
-    def reference(self) -> Literal["none", "base", "start"]:
-        """Whose log-probabilities it finds in `pack.extras["reference"]`, one for each segment.
-
-        `base` is this model with LoRA switched off. `start` is this model before the first step.
-        """
+class Loss(ABC):
+    examples: ExampleKind = "any"
+    metrics: tuple[str, ...] = ()  # what it records in the context. All ranks share one reduction, so they need names
+    reference: ReferenceKind = "none"  # the model whose `of_reference` it finds in `pack.extras["reference"]`
+    capturable = False  # whether it reads only the pack's tensors, so that a CUDA graph can replay it
 
     @property
-    def capturable(self) -> bool:
-        """Whether it reads only the pack's tensors, so that a CUDA graph can replay it."""
+    def answers(self) -> Answers | None:
+        """If its examples are prompts."""
+        return None
 
     def summary(self) -> list[tuple[str, str]]:
         """Its lines in the run's summary."""
+        return []
 
     def denominator(self, batch: Batch) -> int:
         """What the step's summed loss and metrics are divided by."""
+        return batch.trained_tokens
 
+    def of_reference(self, head: Head, pack: Pack, context: LossContext | None) -> Any:
+        """What it needs of the reference model."""
+        return head.sequence_log_probabilities()
+
+    @abstractmethod
     def __call__(self, head: Head, pack: Pack, context: LossContext | None) -> Tensor:
         """This rank's share of the micro-batch's summed loss."""

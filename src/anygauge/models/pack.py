@@ -1,7 +1,8 @@
 """The one batch format: examples laid end to end, padded only as far as a layout needs to cut them evenly."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -29,6 +30,14 @@ class WholePack:
     # A loss's own inputs, by name.
     by_segment: dict[str, NDArray[np.float32]] = field(default_factory=dict)
     by_token: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+    # If any segment goes on from a shared prompt: that prompt's length for each segment, or 0. The prompt is the
+    # nearest segment before it that has none.
+    prefixes: tuple[int, ...] = ()
+
+    @cached_property
+    def segments(self) -> NDArray[np.int64]:
+        """The number of each place's segment."""
+        return np.repeat(np.arange(len(self.lengths)), self.lengths)
 
     def share(self, mesh: Mesh) -> "Pack":
         mine, ring = self.places[mesh.context.rank], mesh.ring.size
@@ -65,13 +74,14 @@ class Pack:
     targets: Tensor  # [trained tokens]: those next tokens
     real_tokens: int
     whole: WholePack
-    extras: dict[str, Tensor] = field(default_factory=dict)  # each with a value for every segment, or every target
+    extras: dict[str, Any] = field(default_factory=dict)  # a loss's inputs: values for the segments, or the targets
 
     def to(self, device: torch.device) -> Self:
         tensors: dict[str, Any] = {
             name: upload(value, device) for name, value in vars(self).items() if isinstance(value, Tensor)
         }
-        return replace(self, **tensors, extras={name: upload(each, device) for name, each in self.extras.items()})
+        extras = {name: upload(each, device) for name, each in self.extras.items() if isinstance(each, Tensor)}
+        return replace(self, **tensors, extras=self.extras | extras)
 
 
 @dataclass(frozen=True)
@@ -82,6 +92,7 @@ class Batch:
     trained_tokens: int
     tokens: int
     lengths: Sequence[int] | NDArray[np.int64] = ()  # of its examples
+    figures: Mapping[str, float] = field(default_factory=dict)  # that its source measured, such as the rewards
 
 
 def upload(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:

@@ -28,10 +28,13 @@ from anygauge.models.low_precision import hold_frozen, multiply_in_fp8
 from anygauge.models.objective import Objective
 from anygauge.models.objective_choice import choose_objective
 from anygauge.models.quantised_base import QuantisedBase
+from anygauge.models.reward_head import SCORE
 from anygauge.models.source import Source
 from anygauge.models.weights.adapter import ADAPTER_CONFIG, Adapter
 from anygauge.models.weights.quantised import scheme_of
 from anygauge.parallel.mesh import ALONE, Mesh
+
+_CLASSIFIER = "ForSequenceClassification"
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class ModelSpec:
     notes: tuple[str, ...] = ()  # for the run's summary
     quantised: QuantisedBase | None = None  # if the weights come so
     head_follows: bool = False  # a tied head stays so, although LoRA's job trains the embedding
+    is_reward_model: bool = False
+    shares_prompts: bool = False
 
     @classmethod
     def find(cls, model: ModelSection, lora: LoraSection | None, of_first_release: bool = False) -> Self:
@@ -69,6 +74,9 @@ class ModelSpec:
         spec = cls._on_suitable_code(source, published, model, lora, of_first_release)
         if of_first_release or (spec.adapter and spec.adapter.is_of_first_release):
             spec = replace(spec, head_follows=_head_followed(published, spec.lora))
+        classifies = spec.pretrained and _CLASSIFIER in str(published.get("architectures"))
+        if (classifies and not isinstance(spec.family, HFFamily)) or (spec.adapter and spec.adapter.is_of_reward_model):
+            spec = spec.as_reward_model()
         return replace(spec, quantised=QuantisedBase(scheme)) if scheme and spec.pretrained else spec
 
     @classmethod
@@ -133,18 +141,31 @@ class ModelSpec:
         pretrained = model.init == "pretrained"
         parts = source, config, published, generation, family, pretrained, tokenizer, lora, adapter
         spec = cls(*parts, model.quantization, model.overrides, adapter.added_tokens if adapter else AddedTokens())
-        return spec._resized(adapter.vocabulary) if adapter and adapter.vocabulary else spec
+        return spec.resized(adapter.vocabulary) if adapter and adapter.vocabulary else spec
+
+    def as_reward_model(self) -> Self:
+        """With one score in place of the head. Under LoRA that trains in full, as PEFT trains it."""
+        if isinstance(self.family, HFFamily):
+            raise InputError(
+                f"{self.source.name} runs on transformers' code, where it can't be a reward model. "
+                "Choose a model of one of our own families, and leave out model.implementation."
+            )
+        own = next(iter(self.config_json.get("architectures") or ()), "")
+        keys = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+        classes = {"architectures": [f"{own.rpartition('For')[0]}{_CLASSIFIER}"]} if "For" in own else {}
+        lora = self.lora and self.lora.model_copy(update={"extra_modules": sorted({*self.lora.extra_modules, SCORE})})
+        return replace(self, config_json=self.config_json | keys | classes, lora=lora, is_reward_model=True)
 
     def with_tokens(self, added: AddedTokens) -> Self:
         """`find` leaves out `model.added_tokens`, whose ids only the tokenizer knows. Spare rows are used first."""
         before, needed = self.family.vocab_size, max(added.ids) + 1
         if needed > before and self.adapter is not None:
             self.adapter.check_can_grow()
-        spec = self._resized(needed) if needed > before else self
+        spec = self.resized(needed) if needed > before else self
         added = added.with_new_rows(range(before, spec.family.vocab_size))
         return replace(spec, added_tokens=added.after(self.added_tokens))
 
-    def _resized(self, vocabulary: int) -> Self:
+    def resized(self, vocabulary: int) -> Self:
         sizes = self.stored_sizes or vocabulary_sizes(self.config_json, self.family)
         overrides = with_vocabulary(self.overrides, self.published_config, sizes, vocabulary)
         config, family = read_config(self.published_config, overrides, self.source.name, self.implementation == "auto")
@@ -163,6 +184,13 @@ class ModelSpec:
             self.adapter.check_trainable()
         fp8 = train.precision == "fp8"
         spec = replace(self, objective=objective, has_predictors=objective.mtp_weight > 0, fp8=fp8)
+        if train.method == "reward":
+            spec = spec.as_reward_model()
+        elif self.is_reward_model:
+            raise InputError("This is a reward model, which writes no text. To train it on, set train.method=reward.")
+        # The other objectives count tokens, and how often a prompt is there depends on the micro-batches.
+        if train.method == "grpo" and objective == Objective():
+            spec = replace(spec, shares_prompts=all(each.shares_prefixes for each in self.config.sublayer_configs))
         return spec.with_kernels(kernels)
 
     def with_kernels(self, kernels: str) -> Self:
@@ -189,6 +217,8 @@ class ModelSpec:
     @property
     def config(self) -> ModelConfig:
         config = replace(self.family.architecture(), predictors=self.family.predictors() if self.has_predictors else ())
+        config = replace(config, is_reward_model=self.is_reward_model, shares_prompts=self.shares_prompts)
+        config = replace(config, tied=False) if self.is_reward_model else config
         return self.adapter.with_its_pairs(config) if self.adapter else config
 
     @property

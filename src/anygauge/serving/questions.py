@@ -9,7 +9,7 @@ import numpy as np
 from anygauge.data.formats.columns import ColumnNames
 from anygauge.data.formats.conversation import Conversation, RowError
 from anygauge.data.formats.prompts import question_columns, read_prompt
-from anygauge.data.formats.values import Unclear, fields_of, plain_name, with_numbers
+from anygauge.data.formats.values import as_json, fields_of, plain_name
 from anygauge.data.readers.files import read_rows
 from anygauge.data.readers.opening import Scan
 from anygauge.data.readers.sources import DataSource
@@ -42,7 +42,7 @@ def read_questions(
             prompt = prompt_of(read_prompt(row, names))
             if len(prompt) >= (limit or math.inf):
                 raise RowError(f"the prompt has {len(prompt):,} tokens, and the model takes {limit:,}. Shorten it")
-            own = {name: _as_json(value, name) for name, value in row.items() if name not in ADDED_FIELDS}
+            own = {name: as_json(value, name) for name, value in row.items() if name not in ADDED_FIELDS}
         except RowError as error:
             raise scan.stop(line, error, len(asked) + 1) from None
         asked.append(Asked(own, np.array(prompt, np.int32)))
@@ -89,16 +89,3 @@ def _names_for(row: Any, source: DataSource, trained_on: SourceEntry | None, rep
         columns |= guess
         reporter.note(f"Reading the columns as {source.names.setting(columns)}")
     return ColumnNames(entry.model_copy(update={"columns": columns}), source.names.setting)
-
-
-def _as_json(value: Any, name: str) -> Any:
-    """Null stands for what JSON can't hold, such as a spreadsheet's error or an image."""
-    if isinstance(value, dict):
-        return {key: _as_json(each, name) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_json(each, name) for each in value]
-    try:
-        value = None if isinstance(value, Unclear | bytes) else with_numbers(value, name)
-    except RowError:  # a time of day, say
-        return str(value)
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -12,19 +12,17 @@ from anygauge.data.templates.named_templates import choose_template
 from anygauge.data.templates.template import Template
 from anygauge.data.templates.tokenizer import load_tokenizer
 from anygauge.devices.device import Compute
-from anygauge.job.documents import read_json_object
 from anygauge.job.errors import InputError
 from anygauge.job.places import cache_folder, drafting
-from anygauge.job.run_inputs import RunInputs
-from anygauge.job.schema import LoraSection, ModelSection
 from anygauge.kernels.dispatch import Fast
 from anygauge.models.language_model import LanguageModel
 from anygauge.models.low_precision import multiply_in_fp8
 from anygauge.models.source import Source, checkpoint_path
 from anygauge.models.spec import ModelSpec
-from anygauge.models.weights.adapter import ADAPTER_CONFIG, BASE_RECORD, read_base_record
+from anygauge.models.weights.adapter import ADAPTER_CONFIG, read_base_record
 from anygauge.models.weights.starting import StartingWeights
 from anygauge.training.run.checkpoint_model import CheckpointModel
+from anygauge.training.run.saved_spec import base_keys, checked_weights, saved_spec
 from anygauge.training.trials import selection
 from anygauge.training.trials.judge import Decision
 from anygauge.training.trials.table import switched_on
@@ -52,29 +50,9 @@ class SavedModel:
 
     @classmethod
     def _in(cls, source: Source, name: str, base_model: str | None) -> Self:
-        if not source.has(ADAPTER_CONFIG):
-            if not source.config.is_file():
-                raise InputError(f"{name} is not a run, a model or an adapter. Give the `output` of a run.")
-            spec = ModelSpec.find(ModelSection(source=source.name, revision=source.commit), None)
-            model = spec.build()
-            return cls(source, spec, model, StartingWeights(spec, model, 0))
-
-        base, remedy = read_base_record(source), _naming_the_base(source)
-        section = ModelSection(**_base_keys(source, name, base_model))
-        try:
-            Source.find(section.source, "The adapter's base model", section.revision)
-        except InputError as error:
-            raise InputError(f"{error}\n{remedy}") from None
-        drawn_by_first_release = section.init == "random" and "implementation" not in base
-        spec = ModelSpec.find(section, LoraSection(adapter=source.name), drawn_by_first_release)
+        spec, seed = saved_spec(source, name, base_model)
         model = spec.build()
-        weights = StartingWeights(spec, model, base.get("seed", 0))
-        if weights.adapter_had_another_base():
-            raise InputError(
-                f"The weights of {section.source} are not those that {name} was trained on.\n"
-                f"{remedy} To use these regardless, delete {BASE_RECORD} beside it."
-            )
-        return cls(source, spec, model, weights)
+        return cls(source, spec, model, checked_weights(spec, model, seed))
 
     def with_predictors(self) -> Self:
         """With the layers for multi-token prediction, if its files have any. No adapter reaches them."""
@@ -90,6 +68,13 @@ class SavedModel:
         if spec.family is self.spec.family:
             return self
         return replace(self, model=spec.build())
+
+    def check_writes_text(self) -> None:
+        if self.spec.is_reward_model:
+            raise InputError(
+                f"{self.source.name} is a reward model, which writes no text. Use it as grpo.reward_model, or open it "
+                "with transformers' AutoModelForSequenceClassification."
+            )
 
     def check_tokenizer(self) -> None:
         if not self.spec.tokenizer_source.has_tokenizer:
@@ -143,20 +128,6 @@ def base_settings(adapter: str) -> dict[str, Any]:
     ):
         raise InputError(f"lora.adapter: {adapter} is no adapter. A whole model goes in model.source.")
     else:
-        keys, seed = _base_keys(source, adapter), read_base_record(source).get("seed", 0)
+        keys, seed = base_keys(source, adapter), read_base_record(source).get("seed", 0)
     drawn = {"train.seed": seed} if keys.get("init") == "random" else {}
     return {f"model.{key}": value for key, value in keys.items()} | drawn
-
-
-def _base_keys(adapter: Source, name: str, base_model: str | None = None) -> dict[str, Any]:
-    config, base = read_json_object(adapter.folder / ADAPTER_CONFIG), read_base_record(adapter)
-    config |= {"base_model_name_or_path": base_model, "revision": None} if base_model else {}
-    if not config.get("base_model_name_or_path"):
-        raise InputError(f"The adapter {name} names no base model. {_naming_the_base(adapter)}")
-    source = RunInputs(adapter.folder.parent).own(str(config["base_model_name_or_path"]))
-    recorded = {key: base[key] for key in ("init", "overrides", "quantization", "implementation") if key in base}
-    return {"source": source, "revision": config.get("revision")} | recorded
-
-
-def _naming_the_base(adapter: Source) -> str:
-    return f"Set base_model_name_or_path in {adapter.folder / ADAPTER_CONFIG} to the model it was trained on."

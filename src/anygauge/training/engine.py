@@ -1,12 +1,13 @@
 """This rank's share of the model, and how micro-batches go through it. `pipeline_engine.py` adds the pipeline."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from anygauge.data.examples import Examples
+from anygauge.data.examples import Packable
 from anygauge.data.order import Indices
 from anygauge.data.packing import micro_batches
 from anygauge.devices.device import widest_float
@@ -29,10 +30,12 @@ class Engine:
         self._model = model = next(iter(stages.values()))
         self.mesh, self.device, self._sharding = model.mesh, model.device, sharding or Sharding()
         self.loss, self.objective, self.lanes = loss, model.objective, 1
+        # Gives the engine of the model that the loss compares with, unless its values come with the data.
+        self.reference: Callable[[], AbstractContextManager[Engine]] | None = None
         self.metrics = StepMetrics(list(stages.values()), loss)
         self._call, self._fp8 = casting_adapters_together(model), fp8_products(self.modules)
 
-    def micro_batches(self, dataset: Examples, indices: Indices, budget: int, trains: bool = False) -> Iterator[Pack]:
+    def micro_batches(self, dataset: Packable, indices: Indices, budget: int, trains: bool = False) -> Iterator[Pack]:
         """This rank's share of the examples, cut as its model and its layout need them."""
         padded, lanes = "packing" not in self._model.supports, self.lanes if trains else 1
         return micro_batches(dataset, indices, budget, self.mesh, trains, padded, lanes)
@@ -43,8 +46,9 @@ class Engine:
         self._forget_casts()
         return self._own_term(losses)
 
-    def summed_loss(self, pack: Pack) -> Tensor:
-        result = self.forward(pack.to(self.device), self.loss)
+    def summed_loss(self, pack: Pack, context: LossContext | None = None) -> Tensor:
+        """Only the loss gets the context, so the layers do not act as in training."""
+        result = self.forward(pack.to(self.device), lambda head, pack, _: self.loss(head, pack, context))
         return self._own_term([] if result is None else [result])
 
     @torch.no_grad()
@@ -56,6 +60,15 @@ class Engine:
         self.modules.train(not switched_on)
         reshard(self.modules)
         self._forget_casts()
+
+    @contextmanager
+    def in_evaluation(self) -> Iterator[None]:
+        before = not self.modules.training
+        self.evaluating(True)
+        try:
+            yield
+        finally:
+            self.evaluating(before)
 
     def abandon_step(self) -> None:
         """Drops what a step that did not finish has left."""

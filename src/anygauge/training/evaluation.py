@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -11,17 +11,18 @@ from anygauge.data.examples import Examples
 from anygauge.data.order import Indices
 from anygauge.data.readers.sources import short_names
 from anygauge.devices.device import widest_float
+from anygauge.models.objective import LossContext
 from anygauge.models.pack import Pack
 from anygauge.parallel.collectives import all_reduce
-from anygauge.training.base_model import with_base_scores
 from anygauge.training.engine import Engine
+from anygauge.training.reference import with_reference
 
 _EXAMPLES_PER_RANK_BETWEEN_STOPS = 64
 
 
 @dataclass(frozen=True)
 class Score:
-    """The mean loss per trained token of one data set, and any task metrics."""
+    """The mean loss per trained token of one data set, and any metrics of the loss or of the task."""
 
     loss: float
     rows: int
@@ -62,24 +63,32 @@ def score(
     stop: Callable[[], bool] = lambda: False,
 ) -> Score:
     """Every rank calls it, and gets the same. When `stop` turns true, the score covers only the rows so far."""
-    total, examples, tokens = 0.0, 0, 0
+    totals, examples, tokens = np.zeros(1 + len(engine.loss.metrics)), 0, 0
     while examples < len(rows):
         indices = np.array(rows[examples : examples + _EXAMPLES_PER_RANK_BETWEEN_STOPS * engine.mesh.data.size])
-        total += summed_loss(engine, engine.micro_batches(dataset, indices, budget))
+        totals += _sums(engine, engine.micro_batches(dataset, indices, budget), engine.loss.metrics)
         examples, tokens = examples + len(indices), tokens + engine.loss.denominator(dataset.batch(indices, []))
         if stop():
             break
-    return Score(total / tokens, examples, tokens)
+    loss, *metrics = (totals / tokens).tolist()
+    return Score(loss, examples, tokens, dict(zip(engine.loss.metrics, metrics, strict=True)))
 
 
 def summed_loss(engine: Engine, packs: Iterable[Pack]) -> float:
     """Over the packs of all ranks."""
-    engine.evaluating(True)
-    total = torch.zeros((), dtype=widest_float(engine.device), device=engine.device)
-    for pack in packs:
-        total += engine.summed_loss(*with_base_scores(engine, [pack]))
-    engine.evaluating(False)
-    return all_reduce(total, engine.mesh.world).item()
+    return _sums(engine, packs, ())[0]
+
+
+def _sums(engine: Engine, packs: Iterable[Pack], metrics: tuple[str, ...]) -> list[float]:
+    """Of the loss, and then of these of its metrics."""
+    totals = torch.zeros(1 + len(metrics), dtype=widest_float(engine.device), device=engine.device)
+    with engine.in_evaluation():
+        for pack in with_reference(engine, list(packs)):
+            context = LossContext(engine.objective, 1.0, 1.0)
+            totals[0] += engine.summed_loss(pack, context if metrics else None)
+            for (name, _), value in context.measured.items():
+                totals[1 + metrics.index(name)] += value
+    return all_reduce(totals, engine.mesh.world).tolist()
 
 
 def by_source(
@@ -96,3 +105,12 @@ def by_source(
 
 def combined_loss(scores: list[Score]) -> float:
     return sum(each.loss * each.tokens for each in scores) / sum(each.tokens for each in scores)
+
+
+def combined_metrics(scores: list[Score]) -> dict[str, float]:
+    """Those of the loss, which are means like it. One that does not apply to a source has no say there."""
+    combined = {}
+    for name in dict.fromkeys(name for each in scores for name in each.metrics):
+        known = [each for each in scores if name in each.metrics]
+        combined[name] = combined_loss([replace(each, loss=each.metrics[name]) for each in known])
+    return combined

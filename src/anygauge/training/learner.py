@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from anygauge.checkpoint.store import Checkpoint
+from anygauge.checkpoint.store import Checkpoint, Tensors
 from anygauge.data.examples import Examples
 from anygauge.data.order import Indices
 from anygauge.job.schema import Job
@@ -21,7 +21,7 @@ from anygauge.parallel.mesh import Group
 from anygauge.parallel.world import World
 from anygauge.training.batches.source import BatchSource
 from anygauge.training.engine import Engine
-from anygauge.training.evaluation import Score, score, summed_loss
+from anygauge.training.evaluation import Score, summed_loss
 from anygauge.training.graphs import Graphs, most_tokens
 from anygauge.training.groups import ReplicaGroups
 from anygauge.training.reporting.reporter import Reporter
@@ -73,12 +73,12 @@ class Learner:
         else:
             outcome = train_step(self.engine, self.optimizer, batch, *numbers, self.groups)
         names = ("loss", "grad_norm", *self.engine.metrics.names)
-        figures = {} if outcome is None else dict(zip(names, outcome.tolist(), strict=True))
+        figures = {} if outcome is None else {**dict(zip(names, outcome.tolist(), strict=True)), **batch.figures}
         self.optimizer.updating = False
         return Stepped(batch, waited, figures)
 
     def score(self, dataset: Examples, rows: Indices, stop: Callable[[], bool]) -> Score:
-        return self._beside_graphs(partial(score, self.engine, dataset, rows, self.retreat.evaluation_tokens, stop))
+        return self._beside_graphs(partial(self.source.score, dataset, rows, self.retreat.evaluation_tokens, stop))
 
     def answers(
         self, task: Task, dataset: Examples, rows: Indices, world: World, stop: Callable[[], bool]
@@ -100,6 +100,10 @@ class Learner:
         """In place, so that a CUDA graph still finds its tensors."""
         self.engine.evaluating(False)  # which drops gathered and cast copies of the weights
         checkpoint.restore(self.optimizer.tensors())
+
+    def tensors(self, step: int) -> Tensors:
+        """What this rank is to write of a checkpoint."""
+        return self.optimizer.tensors(self.engine.mesh) | self.source.tensors(step)
 
     def abandon(self) -> bool:
         """After running out of memory. Returns whether this process can go on.

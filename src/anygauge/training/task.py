@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from anygauge.data.datasets.packs import Packs
+from anygauge.data.datasets.prompts import Prompts
 from anygauge.data.examples import Examples
 from anygauge.data.formats.conversation import Message
 from anygauge.data.order import Indices
@@ -72,6 +73,8 @@ class Task:
             if job.data.train_on == "all" or isinstance(each, Packs):
                 key = "data.mode=packs" if isinstance(each, Packs) else "data.train_on=all"
                 raise InputError(f"With {key}, train.metrics can't tell where an answer starts. Leave one of them out.")
+            if isinstance(each, Prompts):
+                each.check_answers("train.metrics")
             if not each.has_conversations:
                 raise InputError(
                     f"train.metrics needs questions and answers, and {each.name} was read as plain text. If it is a "

@@ -11,8 +11,10 @@ import numpy as np
 
 from anygauge.data.datasets.cache import OnProgress, cached
 from anygauge.data.datasets.indexed import IndexedFile
+from anygauge.data.datasets.labelled import LabelledAnswers
 from anygauge.data.datasets.packs import Packs
-from anygauge.data.datasets.pairs import Pairs
+from anygauge.data.datasets.pairs import Pairs, RankedPairs
+from anygauge.data.datasets.prompts import Prompts
 from anygauge.data.datasets.rows import Rows
 from anygauge.data.datasets.text_cache import DocumentFile, tokenize_documents
 from anygauge.data.datasets.token_cache import TokenFile, tokenize
@@ -31,12 +33,14 @@ from anygauge.data.readers.sources import DataSource, find_sources, short_names
 from anygauge.data.templates.template import Template
 from anygauge.job.data_keys import DataSection
 from anygauge.job.errors import InputError
+from anygauge.models.loss import ExampleKind
 
 File = TypeVar("File", TokenFile, DocumentFile)
 
 _MOCK_WINDOWS = {"data.train": 2**20, "data.val": 256, "data.test": 256}
 _ROWS_TO_TRY = 100
 _SPLIT_NAMES = ("train", "held-out split", "test split")
+_OF_A_KIND: dict[str, Callable[[Rows], Rows]] = {"pairs": Pairs, "labelled": LabelledAnswers, "prompts": Prompts}
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,8 @@ class Reader:
     vocabulary: int
     progress: OnProgress
     asking: Asking
+    kind: ExampleKind = "any"  # that the job's method takes
+    pad_id: int | None = None
 
     def sources(self, key: str, held_out: Collection[Path] = ()) -> list[DataSource]:
         return find_sources(self.data.entries(key), f"data.{key}", held_out, self.asking)
@@ -103,13 +109,19 @@ class Reader:
         if self._takes_windows(sources):
             names = short_names([source.name for source in sources])
             return [self._whole_windows(name, [each], key) for name, each in zip(names, sources, strict=True)]
-        pairs = self._takes_pairs(sources)
-        files = [file for source in sources for file in self._read(source, self._rows, pairs)]
+        kind = self._kind_of(sources)
+        files = [file for source in sources for file in self._read(source, self._rows, kind)]
         names = short_names([str(file.path) for file in files])
-        return [self._packed(Rows(name, [[file]], [name]), pairs) for name, file in zip(names, files, strict=True)]
+        return [self._packed(Rows(name, [[file]], [name]), kind) for name, file in zip(names, files, strict=True)]
 
     def _takes_windows(self, sources: list[DataSource]) -> bool:
         mode, tokenized = self.data.mode, [each for each in sources if _is_tokenized(each)]
+        if self.kind != "any":
+            if tokenized:
+                raise InputError(f"{tokenized[0].name} has only running text, and this train.method needs rows.")
+            if mode not in ("auto", "pairs" if self.kind in ("pairs", "ranked") else "rows"):
+                raise InputError(f"data.mode={mode} does not suit this train.method. Leave it out.")
+            return False
         if tokenized and mode in ("rows", "pairs", "packs"):
             raise InputError(f"{tokenized[0].name} has no rows, only running text. Leave out data.mode={mode}.")
         if mode != "auto":
@@ -120,22 +132,22 @@ class Reader:
             or all(_first_row_is(source, _is_plain_text) for source in sources)
         )
 
-    def _takes_pairs(self, sources: list[DataSource]) -> bool:
-        if self.data.mode != "auto":
-            return self.data.mode == "pairs"
-        return any(_first_row_is(source, is_pair) for source in sources)
+    def _kind_of(self, sources: list[DataSource]) -> ExampleKind:
+        if self.kind != "any" or self.data.mode != "auto":
+            return "pairs" if self.kind == "any" and self.data.mode == "pairs" else self.kind
+        return "pairs" if any(_first_row_is(source, is_pair) for source in sources) else "any"
 
-    def _read(self, source: DataSource, read: Callable[[FileReading], File], pairs: bool = False) -> list[File]:
+    def _read(self, source: DataSource, read: Callable[[FileReading], File], kind: ExampleKind = "any") -> list[File]:
         """A stored run is not stopped by a question that it was never asked: it reads on as it began."""
         try:
-            return self._read_files(source, source.names, read, pairs)
+            return self._read_files(source, source.names, read, kind)
         except InputError:
             if not source.is_settled:
                 raise
-        return self._read_files(source, ColumnNames(source.entry, source.names.setting, strict=False), read, pairs)
+        return self._read_files(source, ColumnNames(source.entry, source.names.setting, strict=False), read, kind)
 
     def _read_files(
-        self, source: DataSource, names: ColumnNames, read: Callable[[FileReading], File], pairs: bool
+        self, source: DataSource, names: ColumnNames, read: Callable[[FileReading], File], kind: ExampleKind
     ) -> list[File]:
         """As far as the source's first `max_rows` reach."""
         files, left = [], source.entry.max_rows
@@ -143,15 +155,17 @@ class Reader:
             if left != 0:
                 _check_once(path)
                 try:
-                    files.append(read(FileReading(path, names, left, self.data.skip_bad_rows, pairs)))
+                    files.append(read(FileReading(path, names, left, self.data.skip_bad_rows, kind)))
                 finally:
                     self.progress(path, 0, 1.0)
                 left = left and left - files[-1].tally.rows_read
         return files
 
-    def _packed(self, rows: Rows, pairs: bool) -> Rows:
-        if pairs:
-            return Pairs(rows)
+    def _packed(self, rows: Rows, kind: ExampleKind) -> Rows:
+        if kind == "ranked":
+            return RankedPairs(rows, self.pad_id)
+        if kind != "any":
+            return _OF_A_KIND[kind](rows)
         return Packs(rows, self.data.seq_len, self.data.attend_across_documents) if self.data.mode == "packs" else rows
 
     def _rows(self, reading: FileReading) -> TokenFile:
@@ -201,9 +215,9 @@ class Reader:
         return counts
 
     def _split_rows(self, sources: list[DataSource], seed: int) -> list[Examples]:
-        pairs = self._takes_pairs(sources)
+        kind = self._kind_of(sources)
         files, names = (
-            [self._read(source, self._rows, pairs) for source in sources],
+            [self._read(source, self._rows, kind) for source in sources],
             [source.name for source in sources],
         )
         bounds = _row_bounds([file for each in files for file in each])
@@ -213,7 +227,7 @@ class Reader:
             _examples_of(bounds, rows) for rows in (np.delete(np.arange(count), taken), taken[:val], taken[val:])
         )
         return [
-            self._packed(Rows(name, files, names, rows), pairs)
+            self._packed(Rows(name, files, names, rows), kind)
             for name, rows in zip(_SPLIT_NAMES, selections, strict=True)
         ]
 

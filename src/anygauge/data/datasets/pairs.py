@@ -5,6 +5,8 @@ import numpy as np
 from anygauge.data.datasets.rows import Rows
 from anygauge.data.datasets.token_cache import TokenFile
 from anygauge.data.examples import Segment, as_segment
+from anygauge.data.order import Indices
+from anygauge.models.pack import UNTRAINED
 
 
 class _SplitRows(Rows):
@@ -31,6 +33,24 @@ class Pairs(_SplitRows):
             side._replace(example=int(index), extras={"reference": float(reference)})
             for side, reference in zip(sides, self.references[index], strict=True)
         ]
+
+
+class RankedPairs(Pairs):
+    """For a reward model."""
+
+    def __init__(self, rows: Rows, pad_id: int | None) -> None:
+        super().__init__(rows)
+        self._pad_id = pad_id
+
+    def segments(self, index: int) -> list[Segment]:
+        return [scored_segment(each.inputs, self._pad_id, int(index)) for each in super().segments(index)]
+
+
+def scored_segment(ids: Indices, pad_id: int | None, example: int) -> Segment:
+    """Its one target marks the token that is scored. As in transformers, that is the last but for the pad token."""
+    targets = np.full_like(ids, UNTRAINED)
+    targets[np.flatnonzero(ids != pad_id).max(initial=0)] = 0
+    return Segment(ids, targets, example)
 
 
 class ChosenAnswers(_SplitRows):

@@ -52,8 +52,11 @@ class Rows(Examples):
         digests = "".join(file.tally.digest for file in self.files)
         return hashlib.sha256(digests.encode() + self.selection.astype("<i8").tobytes()).hexdigest()
 
-    def _place(self, index: int) -> tuple[TokenFile, slice]:
+    def _in_file(self, index: int) -> tuple[TokenFile, int]:
         row = self.selection[index]
         which = int(np.searchsorted(self._starts, row, side="right")) - 1
-        file, row = self.files[which], row - self._starts[which]
+        return self.files[which], row - self._starts[which]
+
+    def _place(self, index: int) -> tuple[TokenFile, slice]:
+        file, row = self._in_file(index)
         return file, slice(file.offsets[row], file.offsets[row + 1])

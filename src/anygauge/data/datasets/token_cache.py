@@ -6,14 +6,17 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from anygauge.data.datasets.cache import OnProgress, cached
-from anygauge.data.formats.conversation import Conversation, Pair
-from anygauge.data.formats.reading import FileReading, Found, Pass
+from anygauge.data.formats.conversation import Pair
+from anygauge.data.formats.labelled_rows import Verdicts
+from anygauge.data.formats.prompts import Prompt
+from anygauge.data.formats.reading import Content, FileReading, Found, Pass
+from anygauge.data.templates.method_layouts import LabelledLayout, PromptLayout, RankedLayout, WholeChats
 from anygauge.data.templates.stops import any_of
 from anygauge.data.templates.template import Example, PairLayout, RowEncoder, Template, TextLayout
 from anygauge.job.data_keys import DataSection
@@ -47,6 +50,7 @@ class Tally(Found):
     highest_id: int = 0
     eos_id: int = 0
     digest: str = ""
+    columns: list[str] = field(default_factory=list)  # that any of its prompts has
 
 
 class TokenFile:
@@ -73,8 +77,14 @@ class TokenFile:
         return np.fromfile(self.entry / "continuations", "<i8")
 
     def splits(self) -> NDArray[np.int64]:
-        """Of a file of pairs: the length of each one's first sequence."""
+        """The length of each pair's first sequence, or of each prompt."""
         return np.fromfile(self.entry / "splits", "<i8")
+
+    def note(self, example: int) -> tuple[int, Any]:
+        """The line or the number of its row, and what its layout noted."""
+        start, stop = _mapped(self, "note_offsets", "<i8")[example : example + 2]
+        line, note = json.loads(_mapped(self, "notes", "u1")[start:stop].tobytes())
+        return line, note
 
 
 @functools.lru_cache(maxsize=128)  # each map holds a file open, and a process may have as few as 256
@@ -114,8 +124,11 @@ def _write(folder: Path, reading: FileReading, template: Template, data: DataSec
         (folder / "offsets").open("wb") as offsets_file,
         (folder / "splits").open("wb") as splits_file,
         (folder / "continuations").open("wb") as continuations_file,
+        (folder / "notes").open("wb") as notes_file,
+        (folder / "note_offsets").open("wb") as note_offsets_file,
     ):
         offsets_file.write(bytes(8))
+        note_offsets_file.write(bytes(8))
         for line, examples in _examples(Pass(reading, tally, folder), template, data, tally, progress):
             kept = [(each, trained) for each in examples if any(trained := _mask(each))]
             first = tally.rows - tally.dropped + tally.continuations
@@ -129,10 +142,14 @@ def _write(folder: Path, reading: FileReading, template: Template, data: DataSec
                     (ids_file, np.array(example.ids, "<u4").tobytes()),
                     (trained_file, bytes(trained)),
                     (offsets_file, tally.tokens.to_bytes(8, "little")),
-                    (splits_file, example.split.to_bytes(8, "little") if reading.pairs else b""),
+                    (splits_file, example.split.to_bytes(8, "little") if example.split else b""),
                 ):
                     file.write(content)
                     digest.update(content)
+                if example.note is not None:
+                    notes_file.write(json.dumps([line, example.note]).encode())
+                    note_offsets_file.write(notes_file.tell().to_bytes(8, "little"))
+                    digest.update(json.dumps(example.note, sort_keys=True).encode())
     if not tally.rows:
         raise InputError(f"{path} has no rows. Check the file.")
     if not tally.tokens:
@@ -164,17 +181,25 @@ def _examples(
     rows: Pass, template: Template, data: DataSection, tally: Tally, progress: OnProgress
 ) -> Iterator[tuple[int, list[Example]]]:
     special = any_of({*template.tokenizer.special, template.end_token} - set(template.reasoning_markers))
+    chats = functools.cache(lambda: WholeChats(template))
 
-    def lay_out(_: str, content: Conversation | Pair | str) -> tuple[RowEncoder, str | None]:
+    def lay_out(_: str, content: Content) -> tuple[RowEncoder, str | None]:
         """With a special token that its messages spell out."""
         if isinstance(content, str):
             return TextLayout(content, template, data.add_bos), None
-        messages = [*content.chosen, content.rejected[-1]] if isinstance(content, Pair) else content
-        texts = (text for each in messages for text in (each.content, each.reasoning, str(each.calls or "")))
-        spelled = next((found[0] for text in texts if (found := special.search(text))), None)
+        layout: RowEncoder
         if isinstance(content, Pair):
-            return PairLayout(content, template), spelled
-        return template.lay_out(content, data.train_on, data.seq_len), spelled
+            layout = RankedLayout(content, chats()) if rows.kind == "ranked" else PairLayout(content, template)
+            messages = [*content.chosen, content.rejected[-1]]
+        elif isinstance(content, Verdicts):
+            layout, messages = LabelledLayout(content, template, data.seq_len), content.conversations[0]
+        elif isinstance(content, Prompt):
+            layout, messages = PromptLayout(content, template, data.seq_len), content.conversation
+            tally.columns += [name for name in content.columns if name not in tally.columns]
+        else:
+            layout, messages = template.lay_out(content, data.train_on, data.seq_len), content
+        texts = (text for each in messages for text in (each.content, each.reasoning, str(each.calls or "")))
+        return layout, next((found[0] for text in texts if (found := special.search(text))), None)
 
     for batch in batches(rows.contents(lay_out), lambda item: item[1][0].texts, _BATCH_CHARACTERS):
         encoded = iter(template.tokenizer.encode_all([text for _, (layout, _) in batch for text in layout.texts]))

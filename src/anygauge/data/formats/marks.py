@@ -36,7 +36,7 @@ def trains(message: Json, place: str, names: ColumnNames, usual: bool = True) ->
     wanted = usual
     for key in sorted(MESSAGE_MARKS.intersection(message)):
         if not is_empty(value := message[key]):
-            weight = None if key in _UNREADABLE else _number(value)
+            weight = None if key in _UNREADABLE else verdict_of(value)
             weight = 1 - weight if key == "masked" and weight is not None else weight
             if weight not in (0, usual):
                 ask_about_weight(f"the field '{place}.{key}' is {reprlib.repr(value)}", names)
@@ -52,7 +52,7 @@ def ask_about_weight(problem: str, names: ColumnNames) -> None:
 
 def check_weight(fields: Fields) -> None:
     for name in fields.filled("weight"):
-        weight = _number(fields[name])
+        weight = verdict_of(fields[name])
         if weight in (0, 1):
             fields.used.add(name)
         elif weight is not None or fields.column(name) != "weight":  # a weight in words is that of a thing
@@ -64,7 +64,7 @@ def check_weight(fields: Fields) -> None:
 def check_label(fields: Fields, answer: str, numbers_are_classes: bool) -> None:
     """Unpaired preference data marks an answer to avoid with a false label. Other data has a class there."""
     for name in fields.filled("label"):
-        verdict, column = _number(fields[name]), fields.column(name)
+        verdict, column = verdict_of(fields[name]), fields.column(name)
         problem = f"the field {column!r} is {reprlib.repr(fields[name])}"
         unread = {"To train on every row": {"label": None}}
         is_switch = _word(fields[name]) in ("true", "false")
@@ -72,7 +72,7 @@ def check_label(fields: Fields, answer: str, numbers_are_classes: bool) -> None:
         if verdict is None:
             if is_declared:
                 fields.names.ask(f"{problem}, and should be true for a good answer or false for a bad one", unread)
-        elif is_declared or (is_switch and (verdict or _number(answer) != 0)):
+        elif is_declared or (is_switch and (verdict or verdict_of(answer) != 0)):
             fields.used.add(name)
             if verdict <= 0:
                 raise Unwanted(column)
@@ -85,7 +85,7 @@ def _word(value: Any) -> str:
     return str(value).strip().rstrip(".").lower()
 
 
-def _number(value: Any) -> float | None:
+def verdict_of(value: Any) -> float | None:
     with suppress(ValueError):
         return float(_word(value).replace(",", "."))
     return _WORDS.get(_word(value))

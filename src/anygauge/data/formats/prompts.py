@@ -1,21 +1,57 @@
 """Reads a row as a question to answer. Its own last answer, if it has one, is no part of that."""
 
 from collections.abc import Set
-from typing import Any
+from typing import Any, NamedTuple
 
 from anygauge.data.formats.columns import QUESTIONS, ColumnMap, ColumnNames, Fields, columns_found
-from anygauge.data.formats.conversation import Conversation, Message, RowError
+from anygauge.data.formats.conversation import Conversation, Json, Message, RowError
 from anygauge.data.formats.messages import read_messages, refuse_media
 from anygauge.data.formats.row_formats import Unrecognised, completed, in_order, recognise
 from anygauge.data.formats.suggestion import suggested_columns
-from anygauge.data.formats.values import plain_name
+from anygauge.data.formats.values import as_json, is_empty, plain_name, text_of, with_messages
 
 _ANY_ANSWER = {"output": "", "completion": "", "answers": {"text": [""]}}
 _ASKING = ("messages", "conversations", "instruction", "prompt", "text")
+# The likeliest first. A reward checks the bare answer, and not the worked solution beside it.
+_EXPECTED = ("output", "completion", "answer", "ground_truth", "solution", "response", "target", "label")
+_RESERVED = ("prompt", "prompts", "completion", "completions", "completion_ids")  # in a call of a reward function
+
+
+class Prompt(NamedTuple):
+    """A row that a method samples answers to."""
+
+    conversation: Conversation
+    expected: str | None  # its own answer
+    given: str | list[Json]  # the prompt as a reward function gets it
+    columns: Json  # the rest of the row, under the file's names
+
+
+def read_prompt_row(row: Any, names: ColumnNames) -> Prompt:
+    """As in TRL, a `prompt` that is a text stays one. Any other question is given as messages."""
+    fields, (conversation, expected) = Fields(row, names), _with_answer(row, names)
+    for name in _EXPECTED if expected is None else ():
+        if not is_empty(value := fields.get(name)) and not isinstance(value, dict):
+            turns = read_messages(value, name, fields) if _are_messages(value) else None
+            expected = turns[-1].content if turns else None if isinstance(value, list) else text_of(value, name)
+            break
+    given = with_messages(fields.get("prompt"), "prompt") if "instruction" not in names.columns else None
+    if not isinstance(given, str | list) or is_empty(given):
+        given = [{"role": each.role, "content": each.content} for each in conversation]
+    columns = {name: as_json(value, name) for name, value in row.items() if name not in _RESERVED}
+    return Prompt(conversation, expected, as_json(given, "prompt") if isinstance(given, list) else str(given), columns)
+
+
+def _are_messages(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, dict) for each in value)
 
 
 def read_prompt(row: Any, names: ColumnNames) -> Conversation:
     """By the code that reads a training row, so that the prompt is the same. A plain text is the question itself."""
+    return _with_answer(row, names)[0]
+
+
+def _with_answer(row: Any, names: ColumnNames) -> tuple[Conversation, str | None]:
+    """The question, and the answer that its messages end with."""
     fields = Fields(row, names)
     if not _has_a_question(fields.keys()):
         problem = "no column is plainly the question. Name it, as in data.columns.instruction=NAME"
@@ -27,11 +63,10 @@ def read_prompt(row: Any, names: ColumnNames) -> Conversation:
         turns = read_messages(fields[chat], chat, fields)
     else:
         turns = [Message("user", content)] if isinstance(content := found.read(fields), str) else content
-    if turns and turns[-1].role == "assistant":
-        turns = turns[:-1]
+    answer = turns.pop().content if turns and turns[-1].role == "assistant" else None
     if not turns or not (turns[-1].content.strip() or turns[-1].role == "tool"):
         raise RowError("the row has no question. Fill it in or remove the row")
-    return completed(in_order([*turns, Message("assistant", "")], chat), fields)[:-1]
+    return completed(in_order([*turns, Message("assistant", "")], chat), fields)[:-1], answer or None
 
 
 def question_columns(row: Any) -> ColumnMap:

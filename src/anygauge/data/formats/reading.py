@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 
 from anygauge.data.formats.columns import ANSWERS, ColumnNames, Fields, Undecided, columns_found
 from anygauge.data.formats.conversation import Conversation, Pair, RowError
+from anygauge.data.formats.labelled_rows import Verdicts, read_labelled
 from anygauge.data.formats.marks import Unwanted
 from anygauge.data.formats.pair_rows import is_pair, read_pair
+from anygauge.data.formats.prompts import Prompt, read_prompt_row
 from anygauge.data.formats.row_formats import Unrecognised, read_row
 from anygauge.data.formats.suggestion import suggested_columns
 from anygauge.data.formats.values import plain_name
@@ -17,8 +19,10 @@ from anygauge.data.readers.files import is_text_file, read_rows
 from anygauge.data.readers.opening import Enough, Scan, kind_of
 from anygauge.job.data_keys import SourceEntry
 from anygauge.job.errors import InputError, did_you_mean
+from anygauge.models.loss import ExampleKind
 
 T = TypeVar("T")
+Content = Conversation | Pair | Verdicts | Prompt | str
 
 SKIPPED_LIST = "skipped.txt"
 _SKIPPED_SHOWN, _COLUMNS_SHOWN = 5, 20
@@ -30,11 +34,12 @@ class FileReading:
     names: ColumnNames
     max_rows: int | None
     skips: bool
-    pairs: bool = False
+    kind: ExampleKind = "any"
 
     @property
     def recipe(self) -> list[Any]:
-        return [kind_of(self.path), self.names.recipe, self.max_rows, self.skips, self.pairs]
+        kind = {"any": False, "pairs": True}.get(self.kind, self.kind)  # as existing entries are named
+        return [kind_of(self.path), self.names.recipe, self.max_rows, self.skips, kind]
 
 
 @dataclass
@@ -42,6 +47,7 @@ class Found:
     """What reading one file found."""
 
     rows_read: int = 0  # the skipped ones too
+    counts_rows: bool = False  # its kind of file has no lines
     skipped: int = 0
     first_skipped: list[str] = field(default_factory=list)
     formats: list[str] = field(default_factory=list)
@@ -55,10 +61,11 @@ class Pass:
 
     def __init__(self, reading: FileReading, found: Found, folder: Path) -> None:
         self._reading, self._found, self._list = reading, found, folder / SKIPPED_LIST
+        self.kind = reading.kind
         names = ColumnNames() if is_text_file(reading.path) else reading.names  # its lines have no columns
         self.scan = Scan(reading.path, names, self._skip_unread if reading.skips else None)
 
-    def contents(self, convert: Callable[[str, Conversation | Pair | str], T]) -> Iterator[tuple[int, T]]:
+    def contents(self, convert: Callable[[str, Content], T]) -> Iterator[tuple[int, T]]:
         """With its line or its number. `convert` gets the format's name too, and a RowError from it makes a bad row."""
         found, names = self._found, self.scan.names
         absent, columns = set(names.columns.values()), set[str]()
@@ -82,6 +89,7 @@ class Pass:
                         found.formats.append(kind)
                     if unused:
                         found.unused_columns = sorted({*found.unused_columns, *unused})[:_COLUMNS_SHOWN]
+                    found.counts_rows = line is None
                     yield line or found.rows_read, converted
                 self._stop_at_the_limit()
         except Enough:
@@ -99,9 +107,13 @@ class Pass:
                 f"{did_you_mean(name, columns)}\n{columns_found(sorted(columns))}."
             )
 
-    def _read(self, row: Any) -> tuple[str, Conversation | Pair | str, list[str]]:
-        if self._reading.pairs:
+    def _read(self, row: Any) -> tuple[str, Content, list[str]]:
+        if self.kind in ("pairs", "ranked"):
             return "pairs", *read_pair(row, self.scan.names)
+        if self.kind == "labelled":
+            return "labelled", *read_labelled(row, self.scan.names)
+        if self.kind == "prompts":
+            return "prompts", read_prompt_row(row, self.scan.names), []
         known, content, unused = read_row(row, self.scan.names)
         return known.name, content, unused
 

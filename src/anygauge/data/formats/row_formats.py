@@ -29,7 +29,9 @@ class Format:
     read: Callable[[Fields], Conversation | str]
 
 
-def read_row(row: Any, names: ColumnNames = _AS_THEY_ARE) -> tuple[Format, Conversation | str, list[str]]:
+def read_row(
+    row: Any, names: ColumnNames = _AS_THEY_ARE, heeds_label: bool = True
+) -> tuple[Format, Conversation | str, list[str]]:
     """The row's format, its content, and the columns that were not used."""
     fields = Fields(row, names)
     try:
@@ -43,7 +45,8 @@ def read_row(row: Any, names: ColumnNames = _AS_THEY_ARE) -> tuple[Format, Conve
     except RowError as error:
         raise type(error)(f"{error}.\n{columns_found(row)}") from None
     if not isinstance(content, str):
-        check_label(fields, content[-1].content, numbers_are_classes=found.name in ("Alpaca", "SQuAD"))
+        if heeds_label:
+            check_label(fields, content[-1].content, numbers_are_classes=found.name in ("Alpaca", "SQuAD"))
         check_weight(fields)
     return found, content, fields.unused
 

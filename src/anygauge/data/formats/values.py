@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import json
+import math
 import re
 import reprlib
 from dataclasses import dataclass
@@ -122,3 +123,16 @@ def with_numbers(value: Any, field: str) -> Any:
     if isinstance(value, Number):
         return int(value) if value.lstrip("-").isdigit() and len(value) < 1000 else float(value)
     return value if value is None or isinstance(value, int | float) else text_of(value, field)
+
+
+def as_json(value: Any, name: str) -> Any:
+    """Null stands for what JSON can't hold, such as a spreadsheet's error or an image."""
+    if isinstance(value, dict):
+        return {key: as_json(each, name) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(each, name) for each in value]
+    try:
+        value = None if isinstance(value, Unclear | bytes) else with_numbers(value, name)
+    except RowError:  # a time of day, say
+        return str(value)
+    return None if isinstance(value, float) and not math.isfinite(value) else value

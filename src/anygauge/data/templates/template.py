@@ -6,6 +6,7 @@ import re
 import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import Any
 
 from anygauge.data.formats.conversation import Conversation, Pair, RowError
 from anygauge.data.templates.tokenizer import Encoded, Tokenizer
@@ -42,7 +43,8 @@ class Example:
     trained: list[bool]  # for each token, whether predicting it is in the loss
     full_length: int  # before any cut
     ends: list[int] = field(default_factory=list)  # places at which EOS is to be predicted, whatever stands there
-    split: int = 0  # where a pair's second sequence starts
+    split: int = 0  # where a pair's second sequence starts, or a prompt ends
+    note: Any = None  # JSON that is kept beside the tokens
 
 
 class RowEncoder(ABC):

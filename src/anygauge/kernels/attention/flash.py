@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -53,15 +54,20 @@ def using_later_version(device: torch.device) -> Iterator[None]:
             registry.restore_flash_attention_impl()
 
 
+@dataclass
 class FlashAttention(PackedKernel):
     """`varlen_attn` would add two launches, and passes a window even for none, which torch 2.11's FA4 refuses."""
+
+    # Their offsets and the longest, if examples have more keys than queries. The queries are then the last tokens.
+    keys: tuple[Tensor, int] | None = None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if is_replaced():
             dispatch.takes(Fast.LATER_FLASH, q.device)
         window, longest = self.options.window, max(self.lengths)
+        key_offsets, most_keys = self.keys or (self.offsets, longest)
         # No dropout; causal, or a window that is.
-        self._given = self.offsets, self.offsets, longest, longest, 0.0, window is None
+        self._given = self.offsets, key_offsets, longest, most_keys, 0.0, window is None
         self._named = {"scale": self.options.scale}
         if window is not None:
             self._named |= {"window_size_left": window - 1, "window_size_right": 0}

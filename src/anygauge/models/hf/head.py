@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from anygauge.kernels.head_divergence import Logits
 from anygauge.kernels.head_loss import HeadUpdate, joined
 from anygauge.models.loss import Head
 from anygauge.models.pack import Pack
@@ -17,13 +18,18 @@ class LogitsHead(Head):
 
     def __init__(self, logits: Tensor, pack: Pack, mesh: Mesh) -> None:
         super().__init__(pack, mesh)
-        self._losses = cross_entropy(logits.float(), pack.targets, reduction="none")
+        self._logits = logits.float()
 
-    def cross_entropy(self, expected_gradient: float = 1.0) -> Tensor:
-        return self._losses.sum()
+    def log_probabilities(self, temperature: float = 1.0) -> Tensor:
+        return -cross_entropy(self._tempered(temperature), self.pack.targets, reduction="none")
 
-    def log_probabilities(self) -> Tensor:
-        return -self._losses
+    def divergence(self, teacher: Logits, reverse: bool, temperature: float, expected_gradient: float) -> Tensor:
+        ours, theirs = self._tempered(temperature).log_softmax(1), teacher.of(slice(None)).log_softmax(1)
+        first, second = (ours, theirs) if reverse else (theirs, ours)
+        return (first.exp() * (first - second)).sum()
+
+    def _tempered(self, temperature: float) -> Tensor:
+        return self._logits if temperature == 1 else self._logits / temperature
 
 
 @dataclass(frozen=True)

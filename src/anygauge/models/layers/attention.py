@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from anygauge.kernels import dispatch
 from anygauge.kernels.attention import dense, flash
 from anygauge.kernels.attention.options import AttentionOptions
+from anygauge.kernels.attention.shared_prefix import shared_prefix_attention
 from anygauge.kernels.cases.case import Case
 from anygauge.kernels.cases.dense import QkvRopeCase, RopeCase
+from anygauge.kernels.cases.shared_prefix import SharedPrefixCase
 from anygauge.kernels.dispatch import Fast
 from anygauge.kernels.heads import Qkv, normed_rotated_heads, rotated_heads
 from anygauge.kernels.linear.projection import Rebuild
@@ -61,6 +63,14 @@ class AttentionConfig(SublayerConfig):
     @property
     def drops_out(self) -> bool:
         return self.dropout > 0
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """LongRoPE turns a prompt's keys by the length of the whole sequence."""
+        return not (self.rotary and self.rotary.switches_at)
+
+    def cache_values(self) -> int:
+        return sum(self.qkv_widths[1:])
 
     @property
     def changes_scores(self) -> bool:
@@ -138,6 +148,7 @@ class Attention(PlacedModule):
     def __init__(self, name: str, sizes: AttentionConfig, config: ModelConfig, mesh: Mesh) -> None:
         super().__init__()
         self.cache_name, self.head_size, self.mesh = name, sizes.head_size, mesh
+        self.shares_prompts = config.shares_prompts
         self.options = AttentionOptions(sizes.window, sizes.scale, sizes.softcap)
         if sizes.sinks_name:
             self.declare("sinks", Placement(own_rows(f"{name}.{sizes.sinks_name}", (sizes.heads,), mesh), config.init))
@@ -162,6 +173,8 @@ class Attention(PlacedModule):
         if cache := context.cache:
             return cached_attention(self.cache_name, q, k, v, options, cache)
         pack, dropout = context.pack, self.dropout if self.training else 0.0
+        if pack.whole.prefixes:
+            return shared_prefix_attention(q, k, v, context.shared_prefixes, options, dropout)
         if self.mesh.context.size == 1:
             return dense.packed_attention(q, k, v, pack.offsets, pack.lengths, options, dropout)
         return context_attention(q, k, v, pack.offsets, pack.lengths, options, self.mesh, dropout)
@@ -169,6 +182,8 @@ class Attention(PlacedModule):
     def cases(self) -> list[Case]:
         (queries, keys, _), size, norm = self.heads, self.head_size, self.q_norm
         cases = attention_cases(queries, keys, (size, size), self.options, self.mesh, hasattr(self, "sinks"))
+        if self.shares_prompts and not self.options.softcap:
+            cases.append(SharedPrefixCase(queries, keys, size, size, self.options))
         if self.rotary_pairs:
             rope = size, self.rotary_pairs, 0, self.interleaved, 0 if norm else len(self.qkv.weight)
             cases += [RopeCase(heads, *rope) for heads in (queries, keys)]

@@ -1,13 +1,14 @@
 """What every layer is told of the tokens that it gets. Most of it is worked out only if a layer asks."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from anygauge.kernels.attention.key_blocks import Reach
+from anygauge.kernels.attention.shared_prefix import SharedPrefixes
 from anygauge.kernels.permutation import Permutation
 from anygauge.models.kv_cache import KVCache
 from anygauge.models.layers.rotary import Rotary
@@ -57,11 +58,15 @@ class Context:
     @cached_property
     def examples(self) -> Tensor:
         """The number of each token's example."""
-        return upload((np.cumsum(self.whole.positions == 0) - 1)[self._places], self._device)
+        return upload(self.whole.segments[self._places], self._device)
 
     @cached_property
     def whole_positions(self) -> Tensor:
         return upload(self.whole.positions, self._device)
+
+    @cached_property
+    def shared_prefixes(self) -> SharedPrefixes:
+        return SharedPrefixes(self.whole.lengths, self.whole.prefixes, partial(upload, device=self._device))
 
     @cached_property
     def order(self) -> Permutation | None:
@@ -91,8 +96,7 @@ class Context:
         """For each token, that of its own example, without padding."""
         if cache := self.cache:
             return np.repeat(cache.lengths, [rows.stop - rows.start for rows in cache.rows])
-        examples = np.cumsum(self.whole.positions == 0) - 1
-        return np.bincount(examples, self.whole.real)[examples[self._places]]
+        return np.bincount(self.whole.segments, self.whole.real)[self.whole.segments[self._places]]
 
     @property
     def _places(self) -> np.ndarray:

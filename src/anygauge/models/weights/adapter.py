@@ -17,6 +17,7 @@ from anygauge.models.layers.experts import Stack
 from anygauge.models.layers.projection import LINEAR_FACTORS, LoraPair, adaptable_of
 from anygauge.models.layers.token_rows import TOKEN_ROWS
 from anygauge.models.lora import short_name
+from anygauge.models.reward_head import SCORE
 from anygauge.models.source import Source
 from anygauge.models.weights.adapter_tables import StoredTables
 from anygauge.models.weights.files import WeightFiles
@@ -33,6 +34,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 BASE_RECORD, BASE_RECORD_FORMAT = "base_model.json", 3
 
 PEFT_PREFIX = "base_model.model."
+CLASSIFYING = "SEQ_CLS"  # the task of a reward model's adapter
 
 
 @dataclass(frozen=True)
@@ -83,14 +85,19 @@ class Adapter:
     def stranger(self, base: LanguageModel) -> str | None:
         """A tensor of its LoRA pairs that has no place in this model, as on a router or a vision tower."""
         names = base.config.names
+        starts = f"{names.trunk}.", f"{SCORE}." if self.is_of_reward_model else names.head
         known = {names.head, *(short_name(each) for module in adaptable_of(base) for each in module.maps)}
         known |= {alias for module in adaptable_of(base) for each in module.aliases.values() for alias in each}
         known |= {short_name(module.name) for module in adaptable_of(base) if isinstance(module, Stack)}
         for name in self.stored_names:
             module, is_pair, _ = name.partition(".lora_")
-            if not name.startswith((f"{names.trunk}.", names.head)) or (is_pair and short_name(module) not in known):
+            if not name.startswith(starts) or (is_pair and short_name(module) not in known):
                 return self.spelling.theirs(name)
         return None
+
+    @property
+    def is_of_reward_model(self) -> bool:
+        return self.options.task_type == CLASSIFYING and f"{SCORE}.weight" in self.stored_names
 
     @property
     def is_of_first_release(self) -> bool:

@@ -10,7 +10,7 @@ from anygauge.job.schema import LoraSection
 from anygauge.models.language_model import LanguageModel
 from anygauge.models.layers.projection import adaptable_of
 from anygauge.models.spec import ModelSpec
-from anygauge.models.weights.adapter import PEFT_PREFIX, adapted_modules, whole_modules
+from anygauge.models.weights.adapter import CLASSIFYING, PEFT_PREFIX, adapted_modules, whole_modules
 from anygauge.models.weights.adapter_rows import SavedRows
 from anygauge.models.weights.stacked_pairs import adapted_stacks, as_peft_stores_them
 from anygauge.parallel.placement import trained_shapes
@@ -73,6 +73,8 @@ class NewAdapter:
         """With the task CAUSAL_LM, PEFT may open a multimodal model's text part alone, where no name would match."""
         classes = self._spec.published_config.get("architectures")
         is_for_the_whole = any("language_model." in self._spelling.theirs(name) for name in self._names)
+        if self._model.config.is_reward_model:
+            return {"task_type": CLASSIFYING}
         if not (self._scope and classes and is_for_the_whole):
             return {"task_type": "CAUSAL_LM"}
         return {"task_type": None, "auto_mapping": {"base_model_class": classes[0], "parent_library": "transformers"}}

@@ -57,6 +57,7 @@ class PeftOptions(BaseModel):
     trainable_token_indices: TokenIds | dict[str, TokenIds] = []
     ensure_weight_tying: bool = False
     init_lora_weights: bool | str = True
+    task_type: str | None = None
 
     @classmethod
     def read(cls, config: dict[str, Any], name: str) -> Self:
@@ -83,6 +84,7 @@ class PeftOptions(BaseModel):
             "trainable_token_indices",
             "ensure_weight_tying",
             "init_lora_weights",
+            "task_type",
         }
         return self.model_dump(exclude=others, exclude_defaults=True) | {"lora_alpha": self.lora_alpha}
 

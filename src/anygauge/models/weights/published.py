@@ -11,6 +11,7 @@ from anygauge.job.errors import InputError
 from anygauge.kernels.linear.method import Codes, Packing
 from anygauge.models.families.family import NamedTensors
 from anygauge.models.language_model import LanguageModel
+from anygauge.models.reward_head import SCORE
 from anygauge.models.spec import ModelSpec
 from anygauge.models.weights.files import WeightFiles
 from anygauge.models.weights.views import model_views
@@ -39,7 +40,9 @@ class Published:
         self._check({piece.name: piece.full_shape for piece in pieces if ".lora_" not in piece.name})
 
     def is_new(self, name: str) -> bool:
-        """A part that this job adds: predictors to a model without, or an indexer to DeepSeek-V3."""
+        """A part that this job adds: predictors to a model without, an indexer to DeepSeek-V3, or a reward's head."""
+        if name == f"{SCORE}.weight":
+            return name not in self._files.shapes
         layer = self._layer.match(name)
         predicts = bool(self._shape.predictors) and layer is not None and int(layer[1]) >= self._shape.depth
         return (predicts and not self.stores_predictors) or (".indexer." in name and self._gains_indexer)
@@ -99,6 +102,7 @@ class Published:
             layer is not None and min(self._shape.depth, self._depth) <= int(layer[1]) < self._depth + self._predictors
         )
         is_empty = not math.prod(self._files.shapes[name])
+        unused = unused or (self._shape.is_reward_model and name.startswith(f"{self._shape.names.head}."))
         return unused or self._storage.carries(name) or ".rotary_emb." in name or is_empty
 
 

@@ -1,17 +1,19 @@
 """The batch source of a data set. It builds each step's batch on a thread, while the step before it runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 
+from anygauge.checkpoint.store import Tensors
 from anygauge.data.examples import Examples
-from anygauge.data.order import Order
+from anygauge.data.order import Indices, Order
 from anygauge.data.packing import share_of
 from anygauge.job.errors import Fault, InputError
 from anygauge.models.pack import Batch, Pack
 from anygauge.parallel.mesh import Group
 from anygauge.training.engine import Engine
+from anygauge.training.evaluation import Score, score
 
 _PROBES = 3
 
@@ -42,6 +44,12 @@ class PrefetchLoader:
         recent, engine = self._order.at(step), self._engine
         for row in recent[np.argsort(self._dataset.lengths(recent), kind="stable")[:_PROBES]]:
             yield list(engine.micro_batches(self._dataset, row[None], self._budget))
+
+    def score(self, dataset: Examples, rows: Indices, budget: int, stop: Callable[[], bool]) -> Score:
+        return score(self._engine, dataset, rows, budget, stop)
+
+    def tensors(self, step: int) -> Tensors:
+        return {}
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)

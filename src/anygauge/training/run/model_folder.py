@@ -14,6 +14,7 @@ from anygauge.checkpoint.run_folder import Record, RunFolder
 from anygauge.checkpoint.store import Checkpoint
 from anygauge.data.templates.template import Template
 from anygauge.job.documents import write_json
+from anygauge.job.schema import Job
 from anygauge.models.spec import ModelSpec
 from anygauge.models.weights.adapter import BASE_RECORD, BASE_RECORD_FORMAT
 from anygauge.models.weights.starting import BASE_WEIGHTS, StartingWeights
@@ -28,20 +29,10 @@ def write_model_folder(
     checkpoint: Checkpoint,
     start: StartingWeights,
 ) -> None:
-    job, spec, data, trained = record.job, start.spec, record.data_facts or {}, checkpoint.shapes
-
-    def tensors() -> Iterator[tuple[str, Tensor]]:
-        for name, placement in start.published_tensors().items():
-            if placement.pieces[0].name in trained:
-                yield name, checkpoint.weight(placement.pieces[0])
-            elif job.lora is None:
-                yield name, start.read(placement)
-
+    job, spec, data = record.job, start.spec, record.data_facts or {}
     with new_folder as draft:
-        if job.lora is None:
-            write_model(draft, start, tensors(), torch.float32, eos_id(template))
-        else:
-            write_adapter(draft, start, job.lora, tensors())
+        write_weights(draft, job, template, checkpoint, start)
+        if job.lora is not None:
             base = {"init": job.model.init, "overrides": job.model.overrides, "seed": job.train.seed}
             weights = {"weights": record.fingerprints[BASE_WEIGHTS], "quantization": job.model.quantization}
             code = {"implementation": spec.implementation}
@@ -54,6 +45,25 @@ def write_model_folder(
             jinja = template.thinking_by_default * data["thinks"] + template.jinja  # to be served as it was trained
             write_tokenizer(draft, spec, template, jinja if chats else inherited)
         (draft / MODEL_CARD).write_text(_model_card(record, spec, template, checkpoint), encoding="utf-8")
+
+
+def write_weights(
+    folder: Path, job: Job, template: Template | None, checkpoint: Checkpoint, start: StartingWeights
+) -> None:
+    """The model or the adapter, with its config."""
+    trained = checkpoint.shapes
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for name, placement in start.published_tensors().items():
+            if placement.pieces[0].name in trained:
+                yield name, checkpoint.weight(placement.pieces[0])
+            elif job.lora is None:
+                yield name, start.read(placement)
+
+    if job.lora is None:
+        write_model(folder, start, tensors(), torch.float32, eos_id(template))
+    else:
+        write_adapter(folder, start, job.lora, tensors())
 
 
 def write_tokenizer(folder: Path, spec: ModelSpec, template: Template, chat_template: str | None) -> None:
@@ -79,14 +89,15 @@ def _model_card(record: Record, spec: ModelSpec, template: Template | None, chec
     """Names from the job appear only as YAML values, where they stay text. Local folders are left out."""
     job, source, data = record.job, spec.source, record.data_facts or {}
     base = source.name if source.commit else Path(source.name).name
-    header = {"library_name": "peft" if job.lora else "transformers", "pipeline_tag": "text-generation"}
+    task = "text-classification" if spec.is_reward_model else "text-generation"
+    header = {"library_name": "peft" if job.lora else "transformers", "pipeline_tag": task}
     if source.commit and spec.pretrained:
         header["base_model"] = base
     settings = job.model_dump(
         mode="json",
         include={"model": {"init", "overrides", "quantization"}, "data": {"seq_len", "train_on"}}
         | dict.fromkeys(("lora", "optimizer", "schedule"), True)
-        | {"train": {"batch_size", "seed", "precision"}},
+        | {"train": {"method", "batch_size", "seed", "precision"}},
         exclude={"lora": {"adapter"}},
         exclude_none=True,
     )

@@ -10,7 +10,6 @@ from anygauge.checkpoint.run_folder import RunFolder
 from anygauge.checkpoint.store import Checkpoint
 from anygauge.data.datasets.pairs import Pairs
 from anygauge.job.places import new_files
-from anygauge.models.loss import sequence_log_probabilities
 from anygauge.optim import Optimizer
 from anygauge.parallel.collectives import all_reduce
 from anygauge.parallel.world import World
@@ -76,7 +75,7 @@ def _measure(engine: Engine, pairs: Pairs, budget: int, reporter: Reporter) -> N
         reporter.note(f"Scoring {pairs.name} with the reference model: {first:,} of {len(pairs):,} pairs")
         indices = np.arange(first, min(first + at_once, len(pairs)))
         for pack in engine.micro_batches(pairs, indices, budget):
-            scores = engine.forward(pack.to(engine.device), sequence_log_probabilities)
+            scores = engine.forward(pack.to(engine.device), engine.loss.of_reference)
             if scores is not None and mesh.tensor.rank == mesh.context.rank == 0:
                 table[list(pack.whole.examples[::2])] = scores.view(-1, 2)
     engine.evaluating(False)

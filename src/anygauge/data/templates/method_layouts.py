@@ -1,0 +1,73 @@
+"""The tokens of the rows that KTO, reward models and the methods that sample take."""
+
+import datetime
+from dataclasses import replace
+
+from anygauge.data.formats.conversation import Conversation, Pair, RowError
+from anygauge.data.formats.labelled_rows import Verdicts
+from anygauge.data.formats.prompts import Prompt
+from anygauge.data.templates.jinja import Jinja
+from anygauge.data.templates.rendering import Renderer
+from anygauge.data.templates.template import Example, RowEncoder, Template
+from anygauge.data.templates.tokenizer import Encoded
+
+
+class LabelledLayout(RowEncoder):
+    """Only the last answer trains. Its note is whether it is good."""
+
+    def __init__(self, verdicts: Verdicts, template: Template, seq_len: int) -> None:
+        self._each = [template.lay_out(each, "last_answer", seq_len) for each in verdicts.conversations]
+        self._are_good, self.texts = verdicts.are_good, [text for each in self._each for text in each.texts]
+        self.omits_text = any(each.omits_text for each in self._each)
+        self.switches_thinking_on = any(each.switches_thinking_on for each in self._each)
+
+    def example(self, encoded: list[Encoded], seq_len: int) -> Example:
+        return self.examples(encoded, seq_len)[0]
+
+    def examples(self, encoded: list[Encoded], seq_len: int) -> list[Example]:
+        rest = iter(encoded)
+        found = (each.example([next(rest) for _ in each.texts], seq_len) for each in self._each)
+        return [replace(each, note=is_good) for each, is_good in zip(found, self._are_good, strict=True)]
+
+
+class PromptLayout(RowEncoder):
+    """The prompt as it is served, and then the row's own answer, if any, for the task metrics."""
+
+    def __init__(self, prompt: Prompt, template: Template, seq_len: int) -> None:
+        self._prompt, self._ids, self._end = prompt, template.prompt(prompt.conversation), template.stop_ids[0]
+        if len(self._ids) > seq_len:  # a cut prompt would be another question
+            raise RowError(f"the prompt has {len(self._ids):,} tokens. Shorten it, or raise data.seq_len")
+        self.texts = [prompt.expected or ""]
+
+    def example(self, encoded: list[Encoded], seq_len: int) -> Example:
+        answer, prompt = [*encoded[0].ids[:seq_len], self._end], self._prompt
+        messages = [(each.role, each.content) for each in prompt.conversation]
+        note = {"prompt": prompt.given, "messages": messages, "expected": prompt.expected, "columns": prompt.columns}
+        trained = [False] * len(self._ids) + [True] * len(answer)
+        return Example(self._ids + answer, trained, len(self._ids), split=len(self._ids), note=note)
+
+
+class WholeChats:
+    """A reward model reads all that the chat template writes, as transformers' `apply_chat_template` gives it."""
+
+    def __init__(self, template: Template) -> None:
+        variables = template.tokenizer.template_variables | {"eos_token": template.eos_token}
+        jinja = Jinja(template.jinja, template.date or datetime.date.today())
+        self._renderer = Renderer(jinja, variables, with_tools=False).fitted()
+
+    def text(self, conversation: Conversation) -> str:
+        return self._renderer.render(conversation)
+
+
+class RankedLayout(RowEncoder):
+    """A pair that is too long is left out, since a cut one may have lost all that tells its answers apart."""
+
+    def __init__(self, pair: Pair, chats: WholeChats) -> None:
+        self.texts = list(map(chats.text, pair))
+
+    def example(self, encoded: list[Encoded], seq_len: int) -> Example:
+        (chosen, rejected), longest = (each.ids for each in encoded), max(len(each.ids) for each in encoded)
+        trained = [
+            place == len(ids) - 1 and longest <= seq_len for ids in (chosen, rejected) for place in range(len(ids))
+        ]
+        return Example(chosen + rejected, trained, longest, split=len(chosen))
