@@ -75,6 +75,8 @@ class LoraSection(Section):
         "all"
     )
     """The projections to adapt, such as `q_proj,v_proj`."""
+    experts: Literal["all", "none", "peft"] = "all"
+    """Whether `lora.targets` reaches the [routed experts](models.md#experts). `peft` is as `target_modules` does."""
     extra_modules: Annotated[list[Text], BeforeValidator(split_commas)] = []
     """Modules to train in full, by the end of their name, such as `embed_tokens,lm_head,norm`."""
     adapter: Text | None = None

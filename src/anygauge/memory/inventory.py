@@ -106,10 +106,12 @@ class ParameterInventory:
         layers, known = (*self.config.layers, *self.config.predictors), dict[object, Unit]()
         modules = list(model.units) or [nn.Module()] * len(layers)
         self._units: list[Unit] = []
+        self.modules: dict[Unit, nn.Module] = {}  # a layer of each kind
         for index, (layer, module) in enumerate(zip(layers, modules, strict=True)):
             values = _describe(layer, module, predicts=index >= self.config.depth)
             known[values] = known.get(values) or Unit(*values)
             self._units.append(known[values])
+            self.modules.setdefault(known[values], module)
         tables = [table for table, _ in model.tables]
         inside = {*tables, *nn.ModuleList(modules).parameters()}
         self.embedding, self.head = _matrices(tables[:1])[0], _matrices(tables[-1:])[0]

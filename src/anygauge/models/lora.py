@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from anygauge.job.schema import LoraSection
 from anygauge.kernels.linear.casts import cast_together
 from anygauge.models.config import ModelConfig, WeightNames
 from anygauge.models.language_model import LanguageModel
+from anygauge.models.layers.experts import Stack
 from anygauge.models.layers.projection import (
     EMBEDDING_FACTORS,
     LINEAR_FACTORS,
@@ -30,6 +32,14 @@ def unties_head(lora: LoraSection, names: WeightNames, head_follows: bool) -> bo
     """PEFT trains a copy or a pair of its own for each module, unless the head is to follow the embedding."""
     tables = (names.head,) if head_follows else (names.embedding, names.head)
     return any(_is_extra(each, lora) or (lora.targets != "all" and short_name(each) in lora.targets) for each in tables)
+
+
+def experts_of_peft(whole: LanguageModel, lora: LoraSection) -> Literal["all", "none"]:
+    """transformers 5 stacks the experts, and PEFT finds them only by the names that they once had as modules."""
+    stacks = {short_name(name) for each in adaptable_of(whole) if isinstance(each, Stack) for name in each.maps}
+    others = {short_name(name) for each in adaptable_of(whole) if not isinstance(each, Stack) for name in each.maps}
+    named = others if lora.targets == "all" else set(lora.targets)
+    return "all" if not stacks or (stacks & named and not whole.config.stacked_lora) else "none"
 
 
 def check_names(whole: LanguageModel, lora: LoraSection, of_adapter: Collection[str]) -> None:
@@ -154,6 +164,8 @@ def _targets(module: Adaptable, lora: LoraSection) -> list[str]:
         names = (short_name(name), *module.aliases.get(name, ()))
         return module.in_all_targets if lora.targets == "all" else any(each in lora.targets for each in names)
 
+    if lora.experts == "none" and isinstance(module, Stack):
+        return []
     return [name for name in module.maps if is_named(name) and not _is_extra(name, lora)]
 
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from anygauge.job.documents import read_json_object
 from anygauge.job.errors import InputError
+from anygauge.job.optimizer_keys import OptimizerSection
 from anygauge.job.schema import LoraSection, ModelSection
 from anygauge.job.train_keys import TrainSection
 from anygauge.models.added_tokens import PER_LAYER_TABLE, AddedTokens
@@ -23,10 +24,11 @@ from anygauge.models.families.config_file import (
 from anygauge.models.hf.family import HFFamily
 from anygauge.models.language_model import COMPARED, Feature, LanguageModel
 from anygauge.models.layers.mla import train_indexers
-from anygauge.models.lora import apply_lora, check_names, train_token_rows, unties_head
+from anygauge.models.lora import apply_lora, check_names, experts_of_peft, train_token_rows, unties_head
 from anygauge.models.low_precision import hold_frozen, multiply_in_fp8
 from anygauge.models.objective import Objective
 from anygauge.models.objective_choice import choose_objective
+from anygauge.models.param_groups import check_groups, freeze
 from anygauge.models.quantised_base import QuantisedBase
 from anygauge.models.reward_head import SCORE
 from anygauge.models.source import Source
@@ -53,6 +55,7 @@ class ModelSpec:
     added_tokens: AddedTokens = field(default_factory=AddedTokens)
     stored_sizes: dict[str, int] = field(default_factory=dict)  # if the tables are resized, the config's keys before
     objective: Objective = field(default_factory=Objective)
+    optimizer: OptimizerSection = field(default_factory=OptimizerSection)  # its groups may freeze tensors
     has_predictors: bool = False
     fp8: bool = False
     notes: tuple[str, ...] = ()  # for the run's summary
@@ -132,6 +135,10 @@ class ModelSpec:
                     "unused.\nUse the base model that it was trained on, or merge it with PEFT."
                 )
             lora = adapter.settings(lora)
+        elif lora is not None and lora.experts == "peft":
+            sizes = family.architecture()
+            whole = family.new_model(sizes, ALONE, None, source.name) if sizes.experts else None
+            lora = lora.model_copy(update={"experts": experts_of_peft(whole, lora) if whole else "all"})
         tokenizer = source
         if model.tokenizer is not None:
             tokenizer = Source.of_tokenizer(model.tokenizer)
@@ -228,6 +235,14 @@ class ModelSpec:
 
     def build(self, mesh: Mesh = ALONE, layers: range | None = None) -> LanguageModel:
         """The model, or a rank's stage of it, on the meta device. Only trained parameters require gradients."""
+        model = self._built(mesh, layers)
+        if groups := self.optimizer.param_groups:
+            if layers is None:
+                check_groups(model, groups)
+            freeze(model, groups, is_adapter=self.lora is not None)
+        return model
+
+    def _built(self, mesh: Mesh, layers: range | None) -> LanguageModel:
         model = self.family.new_model(self.config, mesh, layers, self.source.name)
         adapter = self.adapter
         head_follows = self.head_follows or (adapter is not None and bool(adapter.tables.mirrored))

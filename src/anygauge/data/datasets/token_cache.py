@@ -12,13 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygauge.data.datasets.cache import OnProgress, cached
-from anygauge.data.formats.conversation import Pair
-from anygauge.data.formats.labelled_rows import Verdicts
 from anygauge.data.formats.prompts import Prompt
 from anygauge.data.formats.reading import Content, FileReading, Found, Pass
-from anygauge.data.templates.method_layouts import LabelledLayout, PromptLayout, RankedLayout, WholeChats
+from anygauge.data.templates.row_layouts import RowLayouts
 from anygauge.data.templates.stops import any_of
-from anygauge.data.templates.template import Example, PairLayout, RowEncoder, Template, TextLayout
+from anygauge.data.templates.template import Example, RowEncoder, Template
 from anygauge.job.data_keys import DataSection
 from anygauge.job.documents import write_json
 from anygauge.job.errors import InputError
@@ -51,6 +49,7 @@ class Tally(Found):
     eos_id: int = 0
     digest: str = ""
     columns: list[str] = field(default_factory=list)  # that any of its prompts has
+    drops_long_rows: bool = False
 
 
 class TokenFile:
@@ -96,6 +95,7 @@ def tokenize(reading: FileReading, template: Template, data: DataSection, progre
     tokenizer = template.tokenizer
     recipe = [tokenizer.fingerprint(), template.jinja, tokenizer.other_templates, template.stop_ids, str(template.date)]
     recipe += [tokenizer.opening] * (tokenizer.needs_bos and not tokenizer.adds_bos)  # its files don't show that
+    recipe += ["drops long rows"] * data.drop_long_rows
     return cached(
         reading.path,
         [*recipe, data.seq_len, data.train_on, data.add_bos, reading.recipe],
@@ -118,6 +118,7 @@ def batches(items: Iterable[T], texts: Callable[[T], list[str]], characters: int
 
 def _write(folder: Path, reading: FileReading, template: Template, data: DataSection, progress: OnProgress) -> None:
     path, tally, digest = reading.path, Tally(eos_id=template.tokenizer.eos_id), hashlib.sha256()
+    tally.drops_long_rows = data.drop_long_rows
     with (
         (folder / "ids").open("wb") as ids_file,
         (folder / "trained").open("wb") as trained_file,
@@ -131,6 +132,8 @@ def _write(folder: Path, reading: FileReading, template: Template, data: DataSec
         note_offsets_file.write(bytes(8))
         for line, examples in _examples(Pass(reading, tally, folder), template, data, tally, progress):
             kept = [(each, trained) for each in examples if any(trained := _mask(each))]
+            if data.drop_long_rows and any(each.full_length > data.seq_len for each in examples):
+                kept = []
             first = tally.rows - tally.dropped + tally.continuations
             _count(tally, line, examples, len(kept), data.seq_len)
             continuations_file.write(np.arange(first + 1, first + len(kept), dtype="<i8").tobytes())
@@ -181,23 +184,13 @@ def _examples(
     rows: Pass, template: Template, data: DataSection, tally: Tally, progress: OnProgress
 ) -> Iterator[tuple[int, list[Example]]]:
     special = any_of({*template.tokenizer.special, template.end_token} - set(template.reasoning_markers))
-    chats = functools.cache(lambda: WholeChats(template))
+    layouts = RowLayouts(template, data, ranks_pairs=rows.kind == "ranked")
 
-    def lay_out(_: str, content: Content) -> tuple[RowEncoder, str | None]:
+    def lay_out(form: str, content: Content) -> tuple[RowEncoder, str | None]:
         """With a special token that its messages spell out."""
-        if isinstance(content, str):
-            return TextLayout(content, template, data.add_bos), None
-        layout: RowEncoder
-        if isinstance(content, Pair):
-            layout = RankedLayout(content, chats()) if rows.kind == "ranked" else PairLayout(content, template)
-            messages = [*content.chosen, content.rejected[-1]]
-        elif isinstance(content, Verdicts):
-            layout, messages = LabelledLayout(content, template, data.seq_len), content.conversations[0]
-        elif isinstance(content, Prompt):
-            layout, messages = PromptLayout(content, template, data.seq_len), content.conversation
+        layout, messages = layouts.of(form, content)
+        if isinstance(content, Prompt):
             tally.columns += [name for name in content.columns if name not in tally.columns]
-        else:
-            layout, messages = template.lay_out(content, data.train_on, data.seq_len), content
         texts = (text for each in messages for text in (each.content, each.reasoning, str(each.calls or "")))
         return layout, next((found[0] for text in texts if (found := special.search(text))), None)
 

@@ -33,6 +33,7 @@ class Message:
     tools: tuple[Json, ...] = ()  # the first question has those of the whole conversation
     enable_thinking: bool | None = None  # on the first question, if the row says how the template is to be asked
     answers: Json = field(default_factory=dict)  # the `name` and `tool_call_id` of a tool's result
+    is_bare: bool = field(default=False, compare=False)  # a `prompt` that is a text, and not a list of messages
 
 
 Conversation = list[Message]

@@ -133,7 +133,8 @@ def question_turns(fields: Fields, name: str) -> Conversation:
     more = "\n".join(filter(None, parts))
     if not (question + more).strip() and fields.names.strict:
         raise RowError(_empty(fields, name))
-    return [*_history(fields), Message("user", "\n".join(filter(None, (question, more))), input=more)]
+    asked = "\n".join(filter(None, (question, more)))
+    return [*_history(fields), Message("user", asked, input=more, is_bare=name == "prompt")]
 
 
 def _passages(fields: Fields) -> list[str]:

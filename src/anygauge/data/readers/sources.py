@@ -10,8 +10,9 @@ from pathlib import Path
 
 from anygauge.data.formats.columns import ColumnNames
 from anygauge.data.readers import hub
-from anygauge.data.readers.files import KINDS, NOT_DATA, is_data_file
+from anygauge.data.readers.files import KINDS, NOT_DATA, is_data_file, read_rows
 from anygauge.data.readers.hub_sources import HubSource
+from anygauge.data.readers.opening import Scan
 from anygauge.data.readers.parts import Asking, folder_parts
 from anygauge.job.data_keys import SOURCE_KEYS, DataSection, SourceEntry
 from anygauge.job.errors import InputError, did_you_mean
@@ -66,6 +67,7 @@ def find_sources(
             paths, is_folder = list(map(str, files)), user_path(entry.source).is_dir()
             parts = folder_parts(paths, trains=role == "train") if is_folder else [paths]
             asking.check(role, place, parts, "", lambda pattern: list(map(str, _matches(Path(pattern), passed))))
+        entry = _with_its_share(entry, files, key) if entry.share else entry
         names = ColumnNames(entry, functools.partial(asking.columns_setting, role, place))
         is_settled = asking.was_never_asked and bool(asking.stored(role, entry.source))
         found.append(DataSource(entry, files, others, names, is_settled))
@@ -108,6 +110,17 @@ def short_names(sources: list[str]) -> list[str]:
     names = short if len(set(short)) == len(set(sources)) else sources
     counts = Counter(names)
     return [f"{name} ({place})" if counts[name] > 1 else name for place, name in enumerate(names, start=1)]
+
+
+def _with_its_share(entry: SourceEntry, files: tuple[Path, ...], key: str) -> SourceEntry:
+    """As a number of rows, rounded as `datasets` rounds a split such as train[:20%]."""
+    if not files or not all(map(is_data_file, files)):
+        raise InputError(f"{key}: {entry.source} has no rows, only running text. Leave out its `share`.")
+    if entry.max_rows:  # it wins, and only its files have been fetched
+        return entry
+    scans = (Scan(file, ColumnNames(entry), skip=lambda line, error: None) for file in files)
+    rows = sum(1 for scan in scans for _ in read_rows(scan))
+    return entry.model_copy(update={"max_rows": max(1, round(rows * (entry.share or 1)))})
 
 
 def _hub_name(entry: SourceEntry) -> str | None:

@@ -3,8 +3,7 @@
 import datetime
 from dataclasses import replace
 
-from anygauge.data.formats.conversation import Conversation, Pair, RowError
-from anygauge.data.formats.labelled_rows import Verdicts
+from anygauge.data.formats.conversation import Conversation, RowError
 from anygauge.data.formats.prompts import Prompt
 from anygauge.data.templates.jinja import Jinja
 from anygauge.data.templates.rendering import Renderer
@@ -15,9 +14,8 @@ from anygauge.data.templates.tokenizer import Encoded
 class LabelledLayout(RowEncoder):
     """Only the last answer trains. Its note is whether it is good."""
 
-    def __init__(self, verdicts: Verdicts, template: Template, seq_len: int) -> None:
-        self._each = [template.lay_out(each, "last_answer", seq_len) for each in verdicts.conversations]
-        self._are_good, self.texts = verdicts.are_good, [text for each in self._each for text in each.texts]
+    def __init__(self, each: list[RowEncoder], are_good: list[bool]) -> None:
+        self._each, self._are_good, self.texts = each, are_good, [text for one in each for text in one.texts]
         self.omits_text = any(each.omits_text for each in self._each)
         self.switches_thinking_on = any(each.switches_thinking_on for each in self._each)
 
@@ -33,8 +31,8 @@ class LabelledLayout(RowEncoder):
 class PromptLayout(RowEncoder):
     """The prompt as it is served, and then the row's own answer, if any, for the task metrics."""
 
-    def __init__(self, prompt: Prompt, template: Template, seq_len: int) -> None:
-        self._prompt, self._ids, self._end = prompt, template.prompt(prompt.conversation), template.stop_ids[0]
+    def __init__(self, prompt: Prompt, ids: list[int], end: int, seq_len: int) -> None:
+        self._prompt, self._ids, self._end = prompt, ids, end
         if len(self._ids) > seq_len:  # a cut prompt would be another question
             raise RowError(f"the prompt has {len(self._ids):,} tokens. Shorten it, or raise data.seq_len")
         self.texts = [prompt.expected or ""]
@@ -62,11 +60,12 @@ class WholeChats:
 class RankedLayout(RowEncoder):
     """A pair that is too long is left out, since a cut one may have lost all that tells its answers apart."""
 
-    def __init__(self, pair: Pair, chats: WholeChats) -> None:
-        self.texts = list(map(chats.text, pair))
+    def __init__(self, texts: list[str], opening: list[int]) -> None:
+        self.texts, self._opening = texts, opening
 
     def example(self, encoded: list[Encoded], seq_len: int) -> Example:
-        (chosen, rejected), longest = (each.ids for each in encoded), max(len(each.ids) for each in encoded)
+        chosen, rejected = (self._opening + each.ids for each in encoded)
+        longest = max(len(chosen), len(rejected))
         trained = [
             place == len(ids) - 1 and longest <= seq_len for ids in (chosen, rejected) for place in range(len(ids))
         ]

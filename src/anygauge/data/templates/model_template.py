@@ -85,6 +85,11 @@ class ModelTemplate(Template):
         ]
         return self.tokenizer.encode(writer.renderer.render(taken, ask=True))
 
+    def text(self, conversation: Conversation, ask: bool = False) -> str:
+        """As `apply_chat_template` gives it, with nothing checked."""
+        modes, asked = self._modes_for(conversation), thinking_asked(conversation)
+        return {None: modes.usual, True: modes.on, False: modes.off}[asked].writer.renderer.render(conversation, ask)
+
     def lay_out(self, conversation: Conversation, train_on: TrainOn, seq_len: int = sys.maxsize) -> RowEncoder:
         return self._lay_out_alike([conversation], train_on, seq_len)[0]
 

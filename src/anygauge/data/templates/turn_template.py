@@ -10,8 +10,6 @@ from typing import Any
 import jinja2
 
 from anygauge.data.formats.conversation import (
-    END_THINK,
-    THINK,
     Conversation,
     Message,
     RowError,
@@ -42,6 +40,7 @@ class TurnTemplate(Template):
         self.eos_token = self.end_token if style.end_becomes_eos else eos
         self.document_end = style.document_end if style.document_end in tokenizer.markers else self.eos_token
         self._style = style = self._fitted(style)
+        self.reasoning_markers = (style.thought[0].strip(), style.thought[1].strip())
         self.before_answer = style.assistant[0].partition(CONTENT)[0]
         self.jinja = choice.header + style_jinja(style, tokenizer, choice.thinking)
         self.date = date if "strftime_now" in self.jinja else None
@@ -98,16 +97,16 @@ class TurnTemplate(Template):
                 turns.append(opening + self._filled(style.user, lead + messages[0].content))
                 opening, lead = [], ""
         if len(turns) % 2 and style.reasons and not thinking:
-            turns[-1] += self._filled((THINK + END_THINK,))
+            turns[-1] += self._filled((style.empty_thought,))
         return turns
 
     def _add_answer(self, turns: list[Turn], message: Message, thinking: bool, forgotten: bool) -> None:
         style = self._style
-        markers = ReasoningMarkers(own=style.reasons)
+        markers = ReasoningMarkers(*style.thought, own=style.reasons)
         text = markers.as_the_template_takes(message, thinking and not forgotten, message.trained).content
         turns.append([])
-        if style.reasons and not forgotten and "<think>" not in text and "</think>" not in text:
-            turns[-1 if thinking else -2] += self._filled((THINK + END_THINK,))
+        if style.reasons and not forgotten and not any(each.strip() in text for each in style.thought):
+            turns[-1 if thinking else -2] += self._filled((style.empty_thought,))
         if message.calls:
             turns[-1] += self._filled(style.call, text + self._written("calls", calls=message.calls))
         else:

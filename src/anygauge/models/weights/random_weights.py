@@ -27,6 +27,9 @@ class Truncated(Init):
 
 
 def fill_random(out: Tensor, piece: Piece, init: Init, seed: int) -> None:
+    if init.values is not None:
+        out.copy_(init.values(seed)[piece.box])
+        return
     if init.kind == "constant":
         out.fill_(init.scale)
         return

@@ -1,7 +1,9 @@
 """Settles what `auto` means on this hardware, and gives this rank its share of the model and the optimizer."""
 
+from contextlib import nullcontext
 from dataclasses import asdict
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from anygauge.memory.inventory import Inventories
 from anygauge.memory.micro_batching import choose_micro_batching
 from anygauge.memory.step_size import StepSize
 from anygauge.memory.workload import MicroBatching, Workload
+from anygauge.models.language_model import LanguageModel
 from anygauge.models.loss import Loss
 from anygauge.models.spec import ModelSpec
 from anygauge.optim import OPTIMIZERS, Optimizer
@@ -24,6 +27,7 @@ from anygauge.parallel.mesh import Mesh
 from anygauge.parallel.sharding import Sharding
 from anygauge.parallel.world import World
 from anygauge.training.engine import Engine
+from anygauge.training.reference import StartingModel, base_model
 from anygauge.training.run.preflight import Checked
 from anygauge.training.trials import selection
 from anygauge.training.trials.judge import Decision
@@ -40,9 +44,12 @@ def workload_of(checked: Checked, compute: Compute, paths: Decision) -> Workload
     inputs, layout = checked.inputs, checked.layout
     inventory = Inventories(inputs.spec, inputs.model).of(layout)
     step = StepSize.largest(inputs.datasets, inputs.job.train.batch_size, "packing" not in inputs.model.supports)
+    step, beside = step.with_answers(inputs.loss.answers), inputs.companion.beside if inputs.companion else None
     kernels = selection.kernels_of(paths, compute)
     lanes, states = Fast.CPU_LANES in paths.on, len(OPTIMIZERS[inputs.job.optimizer.kind].roles)
-    return Workload(inventory, layout, kernels, step, inputs.job.parallel, lanes, optimizer_states=states)
+    return Workload(
+        inventory, layout, kernels, step, inputs.job.parallel, lanes, optimizer_states=states, beside=beside
+    )
 
 
 def make_choices(
@@ -90,7 +97,13 @@ def build_engine(
     for stage in stages.values():
         stage.allocate(compute.device, compute.dtype, sharding)
         stage.recompute, stage.offloads_activations = recompute, job.parallel.offload_activations
-    if mesh.pipeline.size == 1:
+    engine = _engine(stages, loss, sharding)
+    engine.reference = partial(base_model, engine) if loss.reference == "base" else None
+    return engine
+
+
+def _engine(stages: dict[int, LanguageModel], loss: Loss, sharding: Sharding) -> Engine:
+    if next(iter(stages.values())).mesh.pipeline.size == 1:
         return Engine(stages, loss, sharding)
     from anygauge.training.pipeline_engine import PipelineEngine  # PyTorch's pipelining takes a second to import
 
@@ -106,6 +119,12 @@ def load(
     )
     engine.lanes = batching.lanes
     checked.weights.load(engine.modules, frozen_only=checkpoint is not None)
+    loss, companion = engine.loss, checked.inputs.companion
+    if loss.reference == "start" and loss.examples != "pairs":  # the pairs' scores are worked out once, and stored
+        engine.reference = StartingModel(engine, checked.weights)
+    elif loss.reference == "teacher" and companion:
+        teacher = _engine(companion.load(mesh, compute, batching.full_sharding), loss, Sharding())
+        engine.reference = partial(nullcontext, teacher)
     optimizer = OPTIMIZERS[job.optimizer.kind](engine.modules, job.optimizer)
     if checkpoint is not None:
         checkpoint.restore(optimizer.tensors())

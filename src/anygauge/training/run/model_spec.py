@@ -12,7 +12,7 @@ def find_spec(job: Job, of_first_release: bool = False) -> ModelSpec:
     spec = ModelSpec.find(job.model, job.lora, of_first_release)
     if job.model.added_tokens:
         spec = spec.with_tokens(add_tokens(load_tokenizer(spec.tokenizer_source), job.model.added_tokens))
-    return with_pad_token(spec.trained_as(job.train, job.parallel.kernels))
+    return with_pad_token(replace(spec, optimizer=job.optimizer).trained_as(job.train, job.parallel.kernels))
 
 
 def with_pad_token(spec: ModelSpec) -> ModelSpec:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from anygauge.checkpoint.run_folder import Record, RunFolder
+from anygauge.data.datasets.prompts import Prompts
 from anygauge.data.datasets.windows import Windows
 from anygauge.data.examples import Examples
 from anygauge.job.errors import InputError
@@ -17,8 +18,13 @@ from anygauge.models.language_model import COMPARED
 from anygauge.models.source import RUN_RECORD
 from anygauge.models.spec import ModelSpec
 from anygauge.models.weights.starting import StartingWeights
+from anygauge.optim import OPTIMIZERS
 from anygauge.parallel.layout import Layout, choose_layout
+from anygauge.parallel.mesh import Mesh
 from anygauge.parallel.world import World
+from anygauge.rewards import check_names, find_rewards
+from anygauge.rewards.answers import Reward
+from anygauge.training.batches.vllm_server import check_server
 from anygauge.training.reporting.callbacks import Callbacks
 from anygauge.training.reporting.metrics import check_metrics
 from anygauge.training.reporting.reporter import Reporter
@@ -52,6 +58,7 @@ class Checked:
     earlier: Record | None  # of the run that it goes on from
     finished: bool
     task: Task | None = None
+    rewards: dict[str, Reward] = field(default_factory=dict)  # but for a reward model
 
 
 def earlier_record(run: RunFolder, request: Request) -> Record | None:
@@ -65,7 +72,9 @@ def check(
     if job.train.batch_size != request.job.train.batch_size:
         reporter.note(f"The run keeps its {job.train.batch_size:,} examples a step, whatever the number of ranks.")
     check_tracker(job)
+    optimizer = OPTIMIZERS[job.optimizer.kind]
     metrics = find_metrics(job.train.metrics, request.code)
+    check_names(job.grpo, request.code)
     of_first_release = earlier is not None and earlier.began_in_format == 1
     spec = find_spec(job, of_first_release)
     if spec.is_qlora:
@@ -74,12 +83,17 @@ def check(
     layout = choose_layout(job.parallel, ranks, spec.config, job.data.seq_len)
     inputs = gather_inputs(job, reporter, spec, earlier, world)
     task = Task.of(job, metrics, spec, inputs.template, inputs.datasets.all[1:]) if metrics else None
+    optimizer.check(inputs.model)
+    rewards = find_rewards(job.grpo, request.code, [each for each in inputs.datasets.all if isinstance(each, Prompts)])
+    if inputs.companion:
+        inputs.companion.stages(Mesh.of(layout))
     _check_step_size(inputs, ranks)
     _refuse_inputs_inside(run, inputs)
     weights = StartingWeights(spec, inputs.model, job.train.seed)
     world = world or World()
     _hash_together([*weights.paths(), *_corpus_files(inputs.datasets.all)], world)
     record = Record(inputs.job, inputs.steps, inputs.fingerprints() | weights.fingerprints(), {})
+    record.fingerprints |= inputs.companion.fingerprints() if inputs.companion else {}
     note_data(record, inputs)
     record.batch_basis = job.origin.rank_batch.basis if job.origin.rank_batch else None
     record.test_data = " ".join(each.fingerprint() for each in inputs.datasets.test)
@@ -88,7 +102,9 @@ def check(
     finished = earlier is not None and world.from_leader(lambda: _has_finished(run, earlier, record, inputs, reporter))
     if earlier and not finished:
         world.from_leader(lambda: check_metrics(run))
-    return Checked(inputs, layout, weights, record, earlier, finished, task)
+    if job.grpo.server and not finished:
+        check_server(job)
+    return Checked(inputs, layout, weights, record, earlier, finished, task, rewards)
 
 
 def _with_agreed_features(spec: ModelSpec, earlier: Record | None, world: World) -> ModelSpec:
@@ -105,6 +121,9 @@ def _check_step_size(inputs: Inputs, ranks: int) -> None:
     train, data = inputs.job.train, inputs.datasets.train
     examples = train.batch_size if inputs.job.data.weights or train.ramp_start else min(train.batch_size, len(data))
     tokens = examples * data.tokens // len(data) // ranks
+    if answers := inputs.loss.answers:
+        examples *= answers.count * inputs.job.grpo.steps_per_round
+        tokens = examples * (data.tokens // len(data) + answers.max_tokens) // ranks
     if examples > MOST_EXAMPLES_IN_A_STEP or tokens > _MOST_TOKENS_OF_A_RANK:
         raise InputError(
             f"A step would take {examples:,} examples, with {tokens:,} tokens for each rank. The limits are "
@@ -145,6 +164,7 @@ def _has_finished(run: RunFolder, earlier: Record, record: Record, inputs: Input
 def _refuse_inputs_inside(run: RunFolder, inputs: Inputs) -> None:
     spec, datasets = inputs.spec, inputs.datasets
     sources = [spec.source, spec.tokenizer_source, *([spec.adapter.source] if spec.adapter else [])]
+    sources += [inputs.companion.source] if inputs.companion else []
     for path in (*(source.folder for source in sources), *datasets.train_files, *datasets.evaluation_files):
         if run.owns(path):
             raise InputError(f"The job reads {path}, which its own run would replace. Choose another output.")

@@ -1,0 +1,58 @@
+"""Chooses how each kind of row becomes tokens."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from anygauge.data.formats.conversation import Conversation, Pair
+from anygauge.data.formats.labelled_rows import Verdicts
+from anygauge.data.formats.prompts import Prompt
+from anygauge.data.formats.reading import Content
+from anygauge.data.templates.method_layouts import LabelledLayout, PromptLayout, RankedLayout, WholeChats
+from anygauge.data.templates.template import PairLayout, RowEncoder, Template, TextLayout
+from anygauge.data.templates.trl_rows import TrlRow
+from anygauge.job.data_keys import DataSection, TrainOn
+
+
+@dataclass
+class RowLayouts:
+    template: Template
+    data: DataSection
+    ranks_pairs: bool  # they are for a reward model
+
+    def of(self, form: str, content: Content) -> tuple[RowEncoder, Conversation]:
+        """With the row's messages. `form` is the name of its format."""
+        template, seq_len = self.template, self.data.seq_len
+        match content:
+            case str():
+                return TextLayout(content, template, self.data.add_bos), []
+            case Pair(chosen, rejected):
+                return self._pair(content), [*chosen, rejected[-1]]
+            case Verdicts(conversations, are_good):
+                each = [self._conversation(one, "last_answer", has_prompt=True) for one in conversations]
+                return LabelledLayout(each, are_good), conversations[0]
+            case Prompt():
+                return PromptLayout(content, self._prompt(content), template.stop_ids[0], seq_len), content.conversation
+        return self._conversation(content, self.data.train_on, form == "prompt/completion"), content
+
+    def _conversation(self, conversation: Conversation, train_on: TrainOn, has_prompt: bool) -> RowEncoder:
+        if self.data.train_on == "trl":
+            return TrlRow.of(conversation, self.template, has_prompt)
+        return self.template.lay_out(conversation, train_on, self.data.seq_len)
+
+    def _pair(self, pair: Pair) -> RowEncoder:
+        if self.data.train_on == "trl":
+            row = TrlRow.of(pair, self.template, has_prompt=False)
+            return RankedLayout(row.texts[1:], row.opening) if self.ranks_pairs else row
+        return (
+            RankedLayout(list(map(self._chats.text, pair)), []) if self.ranks_pairs else PairLayout(pair, self.template)
+        )
+
+    def _prompt(self, prompt: Prompt) -> list[int]:
+        """TRL gives the model a prompt that is a text as it is."""
+        if self.data.train_on == "trl" and isinstance(prompt.given, str):
+            return self.template.tokenizer.opening + self.template.tokenizer.encode(prompt.given)
+        return self.template.prompt(prompt.conversation)
+
+    @cached_property
+    def _chats(self) -> WholeChats:
+        return WholeChats(self.template)
