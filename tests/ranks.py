@@ -84,7 +84,7 @@ def _rank(rank, count, grouped, folder, environment, function, arguments):
         os._exit(1)
 
 
-def train_and_record(job):
+def train_and_record(job, **options):
     """This rank's pieces of the trained weights and of their gradients, at each step."""
     steps, real = [], Optimizer.step
 
@@ -99,7 +99,7 @@ def train_and_record(job):
         real(self, gradients, *rest)
 
     Optimizer.step = step
-    anygauge.train(job, quiet=True)
+    anygauge.train(job, quiet=True, **options)
     return steps
 
 

@@ -175,6 +175,10 @@ class Job(Section):
                 raise ValueError(
                     f"ranks can't sample with parallel.{[*named, 'sequence'][0]}: leave it out, or {instead}"
                 )
+            if self.train.tokens or self.train.spike_sigmas:
+                raise ValueError(
+                    "train.tokens and train.spike_sigmas are for given answers, not samples: leave them out"
+                )
             if self.launch.groups > 1:
                 raise ValueError("launch.groups can't share a step's samples: leave it out")
         if method in ("grpo", "kto", "reward") and self.data.train_on == "all":

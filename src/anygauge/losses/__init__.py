@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from anygauge.job.errors import InputError
 from anygauge.job.schema import Job
 from anygauge.losses.distillation import Distillation
 from anygauge.losses.dpo import DPO
@@ -30,4 +31,10 @@ def choose_loss(job: Job, spec: ModelSpec, on_pairs: bool = False) -> Loss:
     """Under `auto`, the data decides."""
     job = job if isinstance(job, Job) else Job.model_construct(train=job)
     method = job.train.method
-    return LOSSES[("dpo" if on_pairs else "sft") if method == "auto" else method](job, spec)
+    loss = LOSSES[("dpo" if on_pairs else "sft") if method == "auto" else method](job, spec)
+    if on_pairs and loss.examples == "any":
+        raise InputError(
+            f"The rows are pairs of answers, and train.method={method} takes one answer. To train on the better ones, "
+            "set data.mode=rows 'data.columns={completion: chosen, rejected: null}'."
+        )
+    return loss

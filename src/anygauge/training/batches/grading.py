@@ -44,7 +44,7 @@ class Grader:
     def answers(self, dataset: Examples, rollouts: Rollouts, group: int) -> list[SampledAnswer]:
         assert isinstance(dataset, Prompts)
         row, tokenizer, answers = dataset.row(rollouts.rows[group]), self.template.tokenizer, []
-        hidden = {*self.stops, *(tokenizer.markers[each] for each in tokenizer.special)}
+        hidden = {tokenizer.markers[each] for each in tokenizer.special} | ({*self.stops} & {*tokenizer.added.values()})
         end = self.template.reasoning_markers[1]
         hidden -= {tokenizer.markers.get(each) for each in self.template.reasoning_markers}
         for answer in range(group * rollouts.count, (group + 1) * rollouts.count):

@@ -1,7 +1,6 @@
 """Puts together the batch source that a job's method needs."""
 
 import shutil
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -28,6 +27,7 @@ from anygauge.training.reporting.reporter import Reporter
 from anygauge.training.reporting.samples import SampleLog
 from anygauge.training.run.model_folder import stop_ids, write_weights
 from anygauge.training.run.preflight import Checked
+from anygauge.training.signals import StopRequest
 
 SAMPLES, _FOR_THE_SERVER, _AT_ONCE = "samples.jsonl", ".for-the-server", "answers_at_once"
 
@@ -41,7 +41,7 @@ def batch_source(
     run: RunFolder,
     world: World,
     reporter: Reporter,
-    is_stopping: Callable[[], bool],
+    stop: StopRequest,
 ) -> BatchSource:
     """Every rank must call this together."""
     inputs, job, answers = checked.inputs, checked.inputs.job, checked.inputs.loss.answers
@@ -54,7 +54,7 @@ def batch_source(
         folder, limit = run.path / _FOR_THE_SERVER, inputs.spec.config.max_positions
         saver = Saver(Checkpoints(folder), "all", world)
         write = partial(_write_live_weights, checked, engine, optimizer, saver, world)
-        sampler = ServerSampler(job, folder, write, limit, world, reporter, is_stopping)
+        sampler = ServerSampler(job, folder, write, limit, world, reporter, lambda: bool(stop.signal_number))
     else:
         sampler = EmbeddedSampler(engine, world, _answers_at_once(checked, engine, run, world), reporter)
     stops = stop_ids(inputs.spec, inputs.template)
