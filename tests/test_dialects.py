@@ -2,6 +2,7 @@
 
 import json
 import random
+import runpy
 import shlex
 import time
 
@@ -10,6 +11,7 @@ import yaml
 from support import command
 
 import anygauge
+from anygauge.dialects.catalogue import PROGRAMS
 from anygauge.dialects.flags import split_arguments
 
 JOB = {
@@ -110,12 +112,12 @@ def test_a_bad_file_is_refused_quickly_with_its_cause(tmp_path, name, content, m
 
 def test_everything_that_is_wrong_is_named_at_once_and_only_if_it_is_switched_on(tmp_path):
     (tmp_path / "job.yaml").write_text(AS_YAML + "lerning_rate: 1\nuse_galore: false\ngalore_rank: 8\nshift_attn: true")
-    done = command("convert", "job.yaml", "--use_dora", "--neftune_noise_alpha", "5", "stage=kto")
+    done = command("convert", "job.yaml", "--use_dora", "--neftune_noise_alpha", "5", "stage=ppo")
     assert done.exit_code == 2 and not done.stdout and "GaLore" not in done.stderr
     for named in (
         "DoRA",
         "NEFTune",
-        "KTO",
+        "PPO",
         "shifted attention",
         "Unknown key lerning_rate. Did you mean learning_rate",
     ):
@@ -183,15 +185,46 @@ def test_the_batch_follows_the_ranks_of_the_launcher_or_the_job(tmp_path, monkey
 
 
 def test_a_file_of_a_trainer_that_we_do_not_read_is_never_run_as_bigdls(tmp_path):
-    with pytest.raises(anygauge.InputError, match=r"is missing(?s:.*)The file was read as"):
-        load(tmp_path, "base_model: m\nlora_r: 4\nnum_epochs: 1\ndatasets: [mine]\n", ignore_unknown=True)
-    with pytest.raises(anygauge.InputError, match="experimental v1"):
-        load(tmp_path, "model: m\ntrain_dataset: d.yaml\nmicro_batch_size: 1\ncutoff_len: 64\n")
+    with pytest.raises(anygauge.InputError, match=r"is missing(?s:.*)The file was read as Axolotl"):
+        load(tmp_path, "base_model: m\nlora_r: 4\nnum_epochs: 1\ndata_path: mine\n", ignore_unknown=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("step_scheduler: {max_steps: 3}\nmodel: {_target_: x}\noptimizer: {lr: 1, _target_: y}", "NeMo Automodel"),
+        ("model: {_component_: x}\nseed: 1\noutput_dir: o\nbatch_size: 2", "torchtune"),
+        (AS_YAML + "train_type: lora", "ms-swift"),
+        ("model_name_or_path: m\nseed: 1\n" + "".join(f"own{n}: 1\n" for n in range(3)), "no format.*\n.*2 of its 5"),
+    ],
+    ids=lambda value: value[:14],
+)
+def test_a_format_that_we_do_not_read_is_named(tmp_path, content, message):
+    with pytest.raises(anygauge.InputError, match=message):
+        load(tmp_path, content, ignore_unknown=True)
+
+
+def test_a_forks_keys_are_listed_at_once_and_none_that_may_choose_the_method_is_passed_over(tmp_path):
+    harmless = AS_YAML + "my_note: a\nlog_loss_every: 5\nfused_rope: true\nuse_grpo: false\n"
+    with pytest.raises(anygauge.InputError, match=r"(?s)my_note.*log_loss_every.*fused_rope.*--ignore-unknown"):
+        load(tmp_path, harmless)
+    assert load(tmp_path, harmless, ignore_unknown=True) == load(tmp_path, AS_YAML)
+    for key in ("reward_funcs", "use_gspo", "teacher_model", "num_extra_layers", "sequence_parallel_size", "kl_loss"):
+        with pytest.raises(anygauge.InputError, match=f"Unknown key {key}.*may choose the method or the model"):
+            load(tmp_path, f"{harmless}{key}: 2\n", ignore_unknown=True)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_each_dialect_has_its_own_help(name, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["program", "--help"])
+    runpy.run_module(f"anygauge.dialects.{name}", run_name="__main__")
+    first, *_ = said = capsys.readouterr().out.splitlines()
+    assert name in first.lower().replace("-", "") and f"convert --dialect {name}" in said[-1]
 
 
 def test_only_the_first_of_many_unknown_keys_get_a_suggestion(tmp_path):
     with pytest.raises(anygauge.InputError, match=r"Unknown key cutoff_len99\.\n") as error:
-        load(tmp_path, AS_YAML + "".join(f"cutoff_len{number}: 1\n" for number in range(100)))
+        load(tmp_path, AS_YAML + "".join(f"cutoff_len{number}: 1\n" for number in range(100)), dialect="llamafactory")
     assert str(error.value).count("Did you mean cutoff_len") == 20
 
 

@@ -56,11 +56,12 @@ def read(path: PathLike | None, overrides: Overrides, dialect_name: str | None, 
         path = _named_file(path, dialect.file_flag, arguments.flags.pop(str(dialect.file_flag)))
     is_recipe = not dialect and isinstance(path, str) and looks_like_a_recipe(path) and not Path(path).is_file()
     document = None if path is None or is_recipe else read_document(path)
-    dialect = dialect or catalogue.recognised(document or {})
+    dialect = dialect.variant(document or {}) or dialect if dialect else catalogue.recognised(document or {})
     if dialect:
         own = _own_keys(dialect, changes)
         native = {key: value for key, value in changes.items() if key not in own}
-        around = Surroundings(native, os.environ, _launched_ranks(native), ignore_unknown)
+        names = (Path(path).name, Path(path).parent.name) if path else ()
+        around = Surroundings(native, os.environ, _launched_ranks(native), ignore_unknown, names)
         return translate(dialect, document, arguments.flags | own, around)
     if has_flags:
         flag = next(word for word in words if word.startswith("--")).partition("=")[0]

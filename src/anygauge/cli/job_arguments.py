@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from anygauge.job.schema import Job
 
 TAKES_FLAGS = {"ignore_unknown_options": True}
+_DIALECTS = "Take the flags of trl, axolotl, llamafactory, torchtitan, megatron or bigdl."
 
 
 def _completions(incomplete: str) -> list[str]:
@@ -36,7 +37,7 @@ JobArguments = Annotated[
 ]
 DialectName = Annotated[
     str | None,
-    typer.Option("--dialect", metavar="NAME", help="Take the flags of torchtitan, llamafactory, megatron or bigdl."),
+    typer.Option("--dialect", metavar="NAME", help=_DIALECTS),
 ]
 CodeFiles = Annotated[
     list[str] | None, typer.Option("--code", metavar="FILE.py", help="A Python file with metrics of your own.")

@@ -12,7 +12,12 @@ from anygauge.job.load import build_job, nested, with_rivals_cleared
 from anygauge.job.origin import Origin
 from anygauge.job.schema import Job
 
-_NEEDS_DATA = {"train.eval_every": "val", "train.keep_best": "val", "train.test_batches": "test"}
+_NEEDS_DATA = {
+    "train.eval_every": "val",
+    "train.keep_best": "val",
+    "train.patience": "val",
+    "train.test_batches": "test",
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Dialect:
     file_replaces_flags: bool = False  # or flags win over the file
     rearrange: Callable[[dict[str, Any]], dict[str, Any]] = lambda document: document
     expand: Callable[[dict[str, Any], Surroundings, Findings], dict[str, Any]] = lambda values, around, found: values
+    variant: Callable[[dict[str, Any]], "Dialect | None"] = lambda document: None  # another format of the program's
     is_job: bool = True  # or a file that goes with one
 
     def keys_of(self, document: dict[str, Any]) -> dict[str, Any]:

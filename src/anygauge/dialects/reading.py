@@ -4,6 +4,7 @@ import fnmatch
 import functools
 import math
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,15 @@ from anygauge.job.places import user_path
 T = TypeVar("T")
 
 _MOST_HINTS = 20  # each searches the whole table
+# An unknown key with such a word may choose the method or the model, unless it also has a word of speed or logging.
+_DECIDING = re.compile(
+    r"(^|[._])([a-z]{0,3}[dpr]po|kto|simpo|rl|rlhf|rloo|rewards?|rollout|teacher|distill\w*|kd|algorithm|objective|"
+    r"loss|beta|gamma|\w*lora|dora|peft|adapter|freeze|frozen|quant\w*|optimizer|arch|architecture|vision|vit|bert|"
+    r"layers|hidden|heads|experts|rope|vocab|parallel_size|batch_size)($|[._])"
+)
+_HARMLESS = re.compile(
+    r"(^|[._])(log\w*|wandb|tensorboard|print|plot|profil\w*|save|fus\w+|kernels?|overlap|offload|recompute|swap)($|[._])"
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,7 @@ class Surroundings:
     environment: Mapping[str, str] = field(default_factory=dict)
     launched_ranks: int | None = None  # under torchrun, mpirun or srun
     ignore_unknown: bool = False
+    file_names: tuple[str, ...] = ()  # the job file's own, and its folder's
 
 
 @dataclass(frozen=True)
@@ -92,6 +103,21 @@ class Reading:
 
     def has(self, key: str) -> bool:
         return key in self._values
+
+    def is_null(self, key: str) -> bool:
+        """Whether it is written with no value, which to some keys means something else than being absent."""
+        verdict = self.found.verdicts.get(self._prefix + key)
+        return verdict is not None and verdict.given and verdict.value in (None, "None", "null")
+
+    def default(self, key: str, value: Any) -> None:
+        """For a default that depends on other keys."""
+        if not self.has(key):
+            self.replace(key, value)
+
+    def replace(self, key: str, value: Any) -> None:
+        self._values[key] = value
+        if (rule := self._rule(key)).copied:
+            self.settings[rule.detail] = value
 
     def spelling(self, key: str) -> str:
         return self._spellings.get(key, key)
@@ -154,16 +180,17 @@ class Reading:
         """`model_ranks` share one example in the file's own layout: an override of ours changes only the speed."""
         return max(fewest, (self.ranks() or 0) // model_ranks)
 
-    def batch_by_ranks(self, per_rank: int, data_ranks: int) -> None:
-        """Sets a batch size that depends on the number of ranks, and reports it."""
+    def batch_by_ranks(self, per_rank: int, data_ranks: int, group: int = 1) -> None:
+        """Sets a batch size that depends on the number of ranks, and reports it. `group` answers are one example."""
         if self.overridden("train.batch_size"):
             return
-        self.settings["train.batch_size"] = total = per_rank * data_ranks
+        self.settings["train.batch_size"] = total = max(1, per_rank * data_ranks // group)
         self.found.rank_batch = RankBatch(per_rank, total)
         counted = f"{data_ranks} data-parallel rank{'s' * (data_ranks > 1)}"
         if not self.ranks():
             counted += ", the fewest that this job allows. Set launch.procs to the number that you used to run it on"
-        self.change("examples a step", f"{total}, which is {per_rank} for each of {counted}")
+        each = f"{per_rank} answers, in groups of {group}," if group > 1 else per_rank
+        self.change("examples a step", f"{total}, which is {each} for each of {counted}")
 
     def _take(self, written: str, value: Any) -> None:
         key, rule = written, find_rule(self._keys, written)
@@ -174,6 +201,8 @@ class Reading:
             key, value = rule.key, None if value is None else rule.convert(value)
             rule = find_rule(self._keys, key)
         name = self._prefix + written
+        if rule is None and value is None and any(each.startswith(f"{written}.") for each in self._keys):
+            return None  # a section with nothing in it
         if rule is None:
             return self._unknown(written, value)
         verdict = KeyVerdict(rule.kind, name, shown, rule.detail)
@@ -195,7 +224,13 @@ class Reading:
         name = self._prefix + written
         self._hints_left -= 1
         hint = likely_key(written, (key for key in self._keys if "*" not in key)) if self._hints_left >= 0 else ""
-        if self.around.ignore_unknown:
+        decides = _DECIDING.search(written.lower()) and not _HARMLESS.search(written.lower()) and plain(value)
+        if decides:
+            self.found.problems.append(
+                f"Unknown key {ascii(name)[1:-1]}.{hint} It may choose the method or the model, so remove it only if "
+                "it does not."
+            )
+        elif self.around.ignore_unknown:
             self.found.verdicts[name] = KeyVerdict(
                 "changed", name, value, f"unknown, and passed over.{hint}".rstrip(".")
             )
@@ -229,7 +264,8 @@ def raise_problems(found: Findings) -> None:
     lines = ["This job can't run as it is written:", *refusals] if refusals else []
     lines += found.problems + found.unknown
     if found.unknown:
-        lines.append("If they have no effect on the result, --ignore-unknown passes over unknown keys.")
+        which = "the other " * any(each.startswith("Unknown key") for each in found.problems)
+        lines.append(f"If they have no effect on the result, --ignore-unknown passes over {which}unknown keys.")
     if found.has_file and (found.problems or found.unknown):  # it may be some other program's
         lines.append(f"The file was read as {found.title}.")
     if lines:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 KeyKind = Literal["mapped", "no effect", "changed", "refused"]
@@ -64,6 +64,12 @@ def inverse(key: str) -> Renamed:
 
 def within(section: str, keys: Table) -> Table:
     return {f"{section}.{name}": rule for name, rule in keys.items()}
+
+
+def with_defaults(keys: Table, **defaults: Any) -> Table:
+    """For a program that takes another's keys, and has its own defaults for some."""
+    own = {key: rule for key in defaults if isinstance(rule := keys[key], Rule)}
+    return keys | {key: replace(rule, default=defaults[key]) for key, rule in own.items()}
 
 
 def table(*parts: Table) -> Table:

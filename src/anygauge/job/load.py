@@ -21,13 +21,14 @@ Overrides = Iterable[str] | Mapping[str, Any]
 _MAX_PROBLEMS = 6
 _EXAMPLES = {"model.source": "HuggingFaceTB/SmolLM2-135M-Instruct", "data.train": "rows.jsonl"}
 _RIVALS: dict[str, dict[str, Any]] = {
-    "data.train": {"data.weights": None},
+    "data.train": {"data.weights": None, "data.phases": []},
     "data.val": {"data.val_size": 0},
     "data.val_size": {"data.val": None},
     "data.test": {"data.test_size": 0},
     "data.test_size": {"data.test": None},
-    "train.epochs": {"train.steps": None, "train.examples": None},
-    "train.examples": {"train.steps": None},
+    "train.epochs": {"train.steps": None, "train.tokens": None, "train.examples": None},
+    "train.examples": {"train.steps": None, "train.tokens": None},
+    "train.tokens": {"train.steps": None},
     **{
         f"schedule.{key}": {f"schedule.{each}": ScheduleSection.model_fields[each].default for each in keys}
         for keys in ALTERNATIVES

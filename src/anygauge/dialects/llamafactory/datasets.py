@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import PositiveInt
 
 from anygauge.dialects.dialect import Dialect, flattened
+from anygauge.dialects.hf_trainer.sources import held_out
 from anygauge.dialects.llamafactory.known_datasets import KNOWN
 from anygauge.dialects.reading import Findings, Reading, is_there
 from anygauge.dialects.rules import Renamed, into, no_effect, refused, table
@@ -54,6 +55,7 @@ _KEYS = table(
     },
     refused("training on images, video or audio", "columns.images columns.videos columns.audios"),
     no_effect("the file is used as it is", "file_sha1 stage"),
+    no_effect("LLaMA-Factory reads no such column either", "columns.*"),
 )
 
 
@@ -70,10 +72,9 @@ def read_datasets(job: Reading, stage: Any) -> None:
     for key, each in sources.items():
         entries = [source if len(source) > 1 else source["source"] for source in each]
         job.settings[key] = entries[0] if len(entries) == 1 and isinstance(entries[0], str) else entries
-    size = job["val_size"]
-    if size and job["eval_dataset"]:
+    if job["val_size"] and job["eval_dataset"]:
         job.refuse("val_size", "eval_dataset is set too. Keep one")
-    job.settings["data.val_size"] = int(size) if size >= 1 else size or None
+    job.settings["data.val_size"] = held_out(job["val_size"])
     _mixture(job, len(wanted.get("data.train", ())))
 
 
@@ -99,11 +100,13 @@ def _source(job: Reading, name: str, info: dict[str, Any] | None, key: str, stag
         )
         entry = guess
     dataset = job.side_file(_KEYS, flattened(entry, _KEYS), f"data set {name}")
-    if stage == "dpo" and not dataset["ranking"] and entry is not guess:
-        dataset.refuse("ranking", "the stage dpo needs pairs of answers, marked with `ranking: true`")
-    if dataset["ranking"] and stage in ("sft", "pt"):
+    if stage in ("dpo", "orpo", "rm") and not dataset["ranking"] and entry is not guess:
+        dataset.refuse("ranking", f"the stage {stage} needs pairs of answers, marked with `ranking: true`")
+    if dataset["ranking"] and stage in ("sft", "pt", "kto"):
         dataset.refuse("ranking", f"pairs of answers don't suit the stage {stage}")
     source = _entry(dataset, entry, job["dataset_dir"], key, stage == "pt", job["max_samples"])
+    if stage == "kto":
+        dataset.judge("columns.kto_tag", "mapped", "data.columns")
     if entry is guess:  # nothing says what its format is
         for field in ("instruction", "context", "label"):
             source.get("columns", {}).pop(field, None)

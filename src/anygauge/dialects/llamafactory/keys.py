@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from anygauge.dialects.llamafactory.trainer_keys import TRAINER_KEYS
-from anygauge.dialects.rules import Renamed, changed, into, inverse, no_effect, refused, table, to
+from anygauge.dialects.hf_trainer.keys import TRAINER_KEYS
+from anygauge.dialects.rules import Renamed, Table, changed, into, inverse, no_effect, refused, table, to
 
 _MODEL = table(
     {
@@ -80,7 +80,6 @@ _DATA = table(
     },
     changed("the data is fetched and tokenized first, and shuffled as a whole", "streaming"),
     changed("it is neither read nor written: the data sets are tokenized into our own cache", "tokenized_path"),
-    refused("the experimental v1 format", "train_dataset"),
     refused("a loss on padding", "ignore_pad_token_for_loss", True),
     refused("a split for all data sets (give it in dataset_info.json)", "split", "train"),
     refused("another tool format than the template's", "tool_format"),
@@ -94,10 +93,18 @@ _DATA = table(
 )
 
 DPO_VARIANTS = table(
-    refused("another preference loss than DPO's sigmoid", "pref_loss", "sigmoid"),
     refused("a variant of DPO's loss", "pref_ftx pref_bco_weight dpo_label_smoothing ld_alpha"),
     refused("a reference model with adapters of its own", "ref_model_adapters"),
 )
+
+FREEZE_KEYS: Table = {
+    "freeze_trainable_layers": into("optimizer.param_groups", int, 2),
+    "freeze_trainable_modules": into("optimizer.param_groups", list[str], ["all"]),
+    "freeze_extra_modules": into("optimizer.param_groups", list[str]),
+}
+# Those of its Megatron back ends.
+MODEL_RANKS = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
+OF_BRIDGE = "use_packed_sequences mixed_precision megatron_pretrained_checkpoint export_hf_on_finish extra_config"
 
 _METHOD = table(
     {
@@ -115,7 +122,17 @@ _METHOD = table(
         "create_new_adapter": into("lora.adapter", bool),
         "resume_lora_training": inverse("create_new_adapter"),
         "neft_alpha": Renamed("neftune_noise_alpha"),
-        "pref_beta": to("train.dpo_beta", PositiveFloat),
+        "pref_beta": into("the method's beta", PositiveFloat, 0.1),
+        "orpo_beta": Renamed("pref_beta"),
+        "pref_loss": into("train.method", Any, "sigmoid"),
+        "simpo_gamma": into("train.simpo_gamma", NonNegativeFloat, 0.5),
+        "kto_chosen_weight": into("train.kto_weights", NonNegativeFloat, 1.0),
+        "kto_rejected_weight": into("train.kto_weights", NonNegativeFloat, 1.0),
+        "loraplus_lr_ratio": into("optimizer.param_groups", NonNegativeFloat),
+        "use_muon": into("optimizer.kind", bool),
+        "early_stopping_steps": into("train.patience", PositiveInt),
+        "num_layer_trainable": Renamed("freeze_trainable_layers"),
+        "name_module_trainable": Renamed("freeze_trainable_modules"),
         "ref_model": into("train.dpo_reference", str),
         "dpo_ref_model": Renamed("ref_model"),
         "dpo_ref_model_checkpoint": Renamed("ref_model_adapters"),
@@ -123,21 +140,24 @@ _METHOD = table(
     },
     {f"dpo_{name}": Renamed(f"pref_{name}") for name in ("beta", "loss", "ftx")},
     DPO_VARIANTS,
+    FREEZE_KEYS,
+    dict.fromkeys((*MODEL_RANKS, "expert_model_parallel_size"), into("train.batch_size", PositiveInt, 1)),
+    no_effect("it belongs to Megatron Bridge, which we replace", OF_BRIDGE),
     changed("the adapter's own weights stay in fp32", "lora_bf16_mode"),
     changed("held-out data gets a loss, and no accuracy", "compute_accuracy"),
     changed("it is not used. Set train.profile_steps", "enable_torch_profiler"),
     changed("SwanLab gets nothing", "use_swanlab"),
     refused("DoRA", "use_dora"),
-    refused("LoRA+", "loraplus_lr_ratio", False, 1),
     refused("PiSSA", "pissa_init pissa_convert"),
+    changed("KTransformers is not used: the experts stay on the device, and each gets LoRA's pairs", "use_kt"),
+    refused("a further expert in place of LoRA", "kt_use_lora_experts kt_config.kt_use_lora_experts"),
+    refused("experts in KTransformers' own format", "kt_weight_path kt_config.kt_weight_path"),
     refused("LLaMA Pro", "use_llama_pro"),
     refused("GaLore", "use_galore"),
     refused("APOLLO", "use_apollo"),
     refused("BAdam", "use_badam"),
     refused("Adam-mini", "use_adam_mini"),
-    refused("Muon", "use_muon"),
     refused("a reweighted loss", "use_dft_loss use_asft_loss use_eaft_loss"),
-    refused("early stopping", "early_stopping_steps"),
     refused("another engine's layout (use the `parallel` keys)", "use_mca use_megatron_bridge use_hyper_parallel"),
     no_effect("loss.png is always drawn", "plot_loss"),
     no_effect(
@@ -147,20 +167,17 @@ _METHOD = table(
     ),
     no_effect(
         "it belongs to a method that this job does not use",
-        """freeze_trainable_layers freeze_trainable_modules freeze_extra_modules num_layer_trainable
-        name_module_trainable loraplus_lr_embedding pissa_iter module_dropout oft_rank oft_block_size oft_target
-        galore_* apollo_* badam_* asft_alpha eaft_alpha ppo_* kto_chosen_weight kto_rejected_weight simpo_gamma
-        orpo_beta reward_model reward_model_* ref_model_quantization_bit""",
+        """loraplus_lr_embedding pissa_iter module_dropout oft_rank oft_block_size oft_target galore_* apollo_* badam_*
+        asft_alpha eaft_alpha ppo_* reward_model reward_model_* ref_model_quantization_bit""",
     ),
     no_effect(
         "it belongs to an engine that we replace",
         """ray_run_name ray_storage_path ray_storage_filesystem ray_num_workers ray_init_kwargs resources_per_worker
-        placement_strategy master_addr master_port use_kt kt_* cpu_infer chunk_size mode hyper_parallel_args
-        hyper_parallel_cp_size *_model_parallel_size context_parallel_size sequence_parallel recompute_granularity
+        placement_strategy master_addr master_port kt_* cpu_infer chunk_size mode hyper_parallel_args
+        hyper_parallel_cp_size virtual_pipeline_model_parallel_size sequence_parallel recompute_granularity
         recompute_method recompute_num_layers account_for_*_in_pipeline_split *_fusion moe_grouped_gemm
         moe_token_dispatcher_type calculate_per_token_loss use_distributed_optimizer overlap_param_gather
-        overlap_grad_reduce use_packed_sequences mixed_precision megatron_pretrained_checkpoint export_hf_on_finish
-        extra_config""",
+        overlap_grad_reduce""",
     ),
 )
 

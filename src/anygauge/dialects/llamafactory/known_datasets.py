@@ -89,6 +89,7 @@ _IN_ITS_DATA_FOLDER: dict[str, dict[str, Any]] = {
     "glaive_toolcall_zh_demo.json": _TOOLS,
     "dpo_en_demo.json": _PAIRS,
     "dpo_zh_demo.json": _PAIRS,
+    "kto_en_demo.json": _CHAT | {"columns": {"messages": "messages", "kto_tag": "label"}},
     "wiki_demo.txt": _columns("text"),
     "c4_demo.jsonl": _columns("text"),
     "mllm_demo.json": _IMAGES,

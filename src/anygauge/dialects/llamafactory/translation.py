@@ -3,21 +3,33 @@
 import math
 import re
 from pathlib import PurePath
+from typing import Any
 
+from anygauge.dialects.hf_trainer.lora import read_lora_plus
+from anygauge.dialects.hf_trainer.trainer import read_launch_variables, read_trainer
 from anygauge.dialects.llamafactory.datasets import read_datasets
-from anygauge.dialects.llamafactory.deepspeed import open_deepspeed, read_deepspeed
-from anygauge.dialects.llamafactory.keys import DPO_VARIANTS
-from anygauge.dialects.llamafactory.schedule import read_schedule
-from anygauge.dialects.llamafactory.trainer import read_trainer
+from anygauge.dialects.llamafactory.keys import DPO_VARIANTS, FREEZE_KEYS, MODEL_RANKS, OF_BRIDGE
+from anygauge.dialects.llamafactory.methods import read_freezing, read_pair_loss
 from anygauge.dialects.reading import ExportRequest, Reading
-from anygauge.dialects.rules import plain
+from anygauge.dialects.rules import OUR_FP8, plain
 from anygauge.job.data_keys import TEMPLATES
-from anygauge.job.errors import InputError, did_you_mean
+from anygauge.job.errors import did_you_mean
 
-_STAGES = ("sft", "pt", "dpo")
-_OTHER_STAGES = {"ppo": "PPO", "rm": "reward modelling", "kto": "KTO", "orpo": "ORPO"}
+_STAGES = ("sft", "pt", "dpo", "orpo", "kto", "rm")
+_PAIR_KEYS = ("pref_beta", "pref_loss", "simpo_gamma", "ref_model", "kto_chosen_weight", "kto_rejected_weight")
+# These differ from another template only in their images or their tools.
+_SAME_TEXT = {
+    "gemma3": "gemma",
+    "gemma3n": "gemma",
+    "gemma4n": "gemma4",
+    "glmz1": "glm4_moe",
+    "ministral3": "ministral",
+    "qwen3_6": "qwen3_5",
+    "qwen3_vl": "qwen3",
+    "qwen3_vl_nothink": "qwen3_nothink",
+}
 _MULTIMODAL = re.compile(r"(_vl|_v|_o|4v|_omni|_audio|_ocr)(_|$)|llava|paligemma|pixtral|mllama|video")
-_REASONING_TEMPLATES = ("qwen3", "deepseekr1")
+_REASONING_TEMPLATES = ("qwen3", "qwen3_5", "deepseekr1", "gemma4", "glm4_7", "glm4_moe", "gpt_oss")
 _LORA_KEYS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target", "additional_target", "use_rslora")
 _TOKEN_KEYS = ("add_tokens", "add_special_tokens")
 _FEWEST_POSITIONS = 2048  # of any model that it trains, so no shorter job has its positions scaled
@@ -36,9 +48,8 @@ _OLD_SPELLINGS = ("evaluation_strategy", "prompt_template", "dev_ratio", "checkp
 
 
 def translate(job: Reading) -> None:
-    if job["train_dataset"]:  # its other keys would all be unknown
-        raise InputError("This job is for LLaMA-Factory's experimental v1 trainer, whose format is not supported.")
     job.require("model_name_or_path")
+    job.replace("template", _SAME_TEXT.get(job["template"], job["template"]))
     if job["export_dir"]:
         return _export(job)
     if job["do_train"] is False or (not job["do_train"] and (job["do_eval"] or job["do_predict"])):
@@ -46,23 +57,46 @@ def translate(job: Reading) -> None:
     elif job["do_predict"]:
         job.change("do_predict", "no answers are generated. Use anygauge chat")
     stage = plain(job["stage"])
-    if isinstance(stage, str) and stage in _OTHER_STAGES:
-        job.refuse("stage", f"{_OTHER_STAGES[stage]} is not supported. These are: {', '.join(_STAGES)}")
+    if stage == "ppo":
+        job.refuse("stage", f"PPO is not supported. These are: {', '.join(_STAGES)}")
     else:
         job.choose("stage", {each: each for each in _STAGES})
     _tokens(job, stage == "pt")
     _model(job)
     _method(job)
     _added_tokens(job)
-    _preferences(job, stage == "dpo")
+    _preferences(job, stage)
     read_datasets(job, stage)
-    read_trainer(job)
-    deepspeed = open_deepspeed(job)
-    read_schedule(job, only_warmup=bool(deepspeed and deepspeed["scheduler.type"]))
-    if deepspeed:
-        read_deepspeed(job, deepspeed)
+    _trainer(job)
     _defaults_that_differed(job)
     return None
+
+
+def _trainer(job: Reading) -> None:
+    tensor, pipeline, context = (job[key] for key in MODEL_RANKS)
+    job.replace("bf16", job["bf16"] or job["pure_bf16"])
+    read_launch_variables(job)
+    read_trainer(
+        job, "llamafactory", tensor * pipeline * context, job["expert_model_parallel_size"] // (tensor * context) or 1
+    )
+    if any(map(job.has, MODEL_RANKS)):
+        job.change(
+            "the loss", "every trained token of a step weighs the same, and not each of Megatron's micro-batches"
+        )
+    if any(map(job.has, OF_BRIDGE.split())) and job.settings.get("lora.alpha"):
+        job.refuse("finetuning_type", "Megatron Bridge's LoRA, with one pair for q, k and v together, is not supported")
+    if job["pure_bf16"]:
+        job.change("pure_bf16", "trained weights and AdamW's moments stay in fp32, so that small updates count")
+    if job["fp8"]:
+        job.settings["train.precision"] = "fp8"
+        job.change("fp8", OUR_FP8)
+    if job["fp8"] and job["fp16"]:
+        job.change("fp16", "beside FP8, all else is in bf16")
+    if job["use_muon"]:
+        job.settings |= {"optimizer.kind": "muon", "optimizer.decay_norms": True}
+    if job["disable_shuffling"]:
+        job.settings["data.shuffle"] = False
+    job.settings["train.patience"] = job["early_stopping_steps"]
 
 
 def _model(job: Reading) -> None:
@@ -91,10 +125,15 @@ def _model(job: Reading) -> None:
 
 
 def _method(job: Reading) -> None:
-    uses_lora, adapter = job.choose("finetuning_type", {"lora": True, "full": False}), _adapter(job)
+    kind, adapter = job.choose("finetuning_type", {each: each for each in ("lora", "full", "freeze")}), _adapter(job)
+    uses_lora = kind == "lora"
+    if kind == "freeze":
+        read_freezing(job, job["model_name_or_path"])
+    else:
+        job.pass_over("it is for finetuning_type freeze", *FREEZE_KEYS)
     if not uses_lora or adapter:
         job.settings["lora.rank"] = None
-        job.pass_over("the adapter has its own" if uses_lora else "every weight trains", *_LORA_KEYS)
+        job.pass_over("the adapter has its own" if uses_lora else "no adapter trains", *_LORA_KEYS)
     if not uses_lora:
         if adapter and job.spelling("adapter_name_or_path") == "checkpoint_dir":  # in 2023, a whole model too
             job.settings["model.source"] = adapter
@@ -110,8 +149,10 @@ def _method(job: Reading) -> None:
             "lora.alpha": (job["lora_alpha"] or 2 * rank) * (math.sqrt(rank) if job["use_rslora"] else 1),
             "lora.dropout": job["lora_dropout"],
             "lora.targets": job["lora_target"],
+            "lora.experts": None if job["use_kt"] else "peft",
             "lora.extra_modules": job["additional_target"],
         }
+    read_lora_plus(job)
 
 
 def _added_tokens(job: Reading) -> None:
@@ -130,20 +171,28 @@ def _added_tokens(job: Reading) -> None:
         job.change(key, how + (". They are ordinary tokens, which answers show" if "special" in key else ""))
 
 
-def _preferences(job: Reading, wanted: bool) -> None:
-    if not wanted:
-        job.settings["train.dpo_beta"] = None
-        job.pass_over("it is for the stage dpo", "pref_beta", "ref_model", *DPO_VARIANTS)
+def _preferences(job: Reading, stage: Any) -> None:
+    if stage not in ("dpo", "orpo", "kto"):
+        job.pass_over("it is for the stages dpo and kto", *_PAIR_KEYS, *DPO_VARIANTS)
+    if stage in ("sft", "pt"):
         return
-    job.settings |= {"data.mode": "pairs", "data.train_on": None, "data.attend_across_documents": None}
+    job.settings |= {"data.mode": None, "data.train_on": None, "data.attend_across_documents": None}
     job.pass_over("a pair's last answers are compared", "train_on_prompt", "mask_history", "packing", "neat_packing")
+    if stage == "rm":
+        job.settings["train.method"] = "reward"
+        return
+    if stage == "kto":
+        weights = [job["kto_chosen_weight"], job["kto_rejected_weight"]]
+        job.settings |= {"train.method": "kto", "train.kto_beta": job["pref_beta"], "train.kto_weights": weights}
+    else:
+        read_pair_loss(job, "orpo" if stage == "orpo" else None)
     if job.settings.get("lora.adapter"):
         job.settings["train.dpo_reference"] = "base"
     if job["ref_model"] not in (None, job["model_name_or_path"]):
         job.refuse("ref_model", "the reference is the model that is trained, as it starts or without its adapter")
     if job["lora_dropout"] and job.settings.get("lora.dropout"):
         job.settings["lora.dropout"] = None
-        job.pass_over("the original switches dropout off for DPO", "lora_dropout")
+        job.pass_over("the original switches dropout off in this stage", "lora_dropout")
 
 
 def _adapter(job: Reading) -> str | None:

@@ -111,11 +111,11 @@ def open_deepspeed(job: Reading) -> Reading | None:
     return job.side_file(_KEYS, DIALECT.keys_of(document), "deepspeed")
 
 
-def read_deepspeed(job: Reading, file: Reading) -> None:
+def read_deepspeed(job: Reading, file: Reading, data_ranks: int) -> None:
     per_rank = job["per_device_train_batch_size"] * job["gradient_accumulation_steps"]
     expected = {key: (name, job[name] or 0) for key, (name, _) in _SHARED.items()} | {
         "optimizer.params.betas": ("adam_beta1 and adam_beta2", [job["adam_beta1"], job["adam_beta2"]]),
-        "train_batch_size": ("its batch over all ranks", per_rank * job.data_ranks() if job.ranks() else None),
+        "train_batch_size": ("its batch over all ranks", per_rank * data_ranks if job.ranks() else None),
         "scheduler.params.warmup_num_steps": (
             "warmup_steps",
             None if job.settings.get("schedule.warmup_ratio") else job["warmup_steps"],
@@ -129,6 +129,7 @@ def read_deepspeed(job: Reading, file: Reading) -> None:
             and value is not None
             and _stated(file, key) != value
             and not job.overridden(native)
+            and job.settings.get(native) != "auto"
         ):
             file.refuse(key, f'the job has {value} for {name}. Make them agree, or write "auto"')
     if type(total := _stated(file, "train_batch_size")) is int and not job.ranks() and total % per_rank == 0:

@@ -84,7 +84,7 @@ def _options(job: Reading) -> dict[str, Any]:
 
 
 def _plateau(job: Reading, options: Reading, warmup: int | None) -> None:
-    """LLaMA-Factory keeps a third of what follows the warm-up level, unless it is told otherwise."""
+    """Where transformers needs to be told, LLaMA-Factory keeps a third of what follows the warm-up level."""
     stable, decay = options["num_stable_steps"], options["num_decay_steps"]
     job.settings |= {
         "schedule.shape": options.choose("decay_type", _FALLS),

@@ -1,9 +1,12 @@
 """What transformers' Trainer makes of its arguments: the step, the optimizer, and when to log, evaluate and save."""
 
+import math
 from typing import Any
 
+from anygauge.dialects.hf_trainer.deepspeed import open_deepspeed, read_deepspeed
+from anygauge.dialects.hf_trainer.schedule import read_schedule
 from anygauge.dialects.reading import Reading, is_there
-from anygauge.dialects.rules import OUR_FP8, plain
+from anygauge.dialects.rules import plain
 from anygauge.job.places import user_path
 
 _PLAIN_ADAMW = (
@@ -22,10 +25,13 @@ _SAMPLING = {"random": True, "sequential": False, "group_by_length": True}
 _OWN_LOGS = (None, False, "tensorboard", "wandb")
 # llamafactory-cli starts torchrun itself, by these variables.
 _LAUNCH_VARIABLES = {"NNODES": "launch.nodes", "NPROC_PER_NODE": "launch.procs"}
+_SHARING_AN_EXAMPLE = [f"PARALLELISM_CONFIG_{kind}_SIZE" for kind in ("TP", "CP", "SP")]  # accelerate sets them
 
 
-def read_trainer(job: Reading) -> None:
-    _step(job)
+def read_trainer(job: Reading, wandb_project: str, model_ranks: int = 1, fewest: int = 1) -> None:
+    """`model_ranks` share one example, and the job needs at least `fewest` data-parallel ranks."""
+    data_ranks = job.data_ranks(max(model_ranks, launched_model_ranks(job)), fewest)
+    _step(job, data_ranks)
     _intervals(job)
     _earlier_checkpoints(job)
     job.settings["optimizer.betas"] = [job["adam_beta1"], job["adam_beta2"]]
@@ -33,47 +39,54 @@ def read_trainer(job: Reading) -> None:
         job.change("optim", difference)
     _precision(job)
     job.settings["launch.device"] = "cpu" if job["use_cpu"] else None
-    _logs(job)
+    _logs(job, wandb_project)
+    deepspeed = open_deepspeed(job)
+    read_schedule(job, only_warmup=bool(deepspeed and deepspeed["scheduler.type"]))
+    if deepspeed:
+        read_deepspeed(job, deepspeed, data_ranks)
+
+
+def launched_model_ranks(job: Reading) -> int:
+    sizes = (plain(job.around.environment.get(variable)) for variable in _SHARING_AN_EXAMPLE)
+    return math.prod(size for size in sizes if type(size) is int and size > 0)
+
+
+def read_launch_variables(job: Reading) -> None:
+    for variable, key in () if job.around.launched_ranks else _LAUNCH_VARIABLES.items():
+        if type(count := plain(job.around.environment.get(variable))) is int:
+            job.settings[key] = count
+            job.judge(f"${variable}", "mapped", f"{key}={count}")
 
 
 def _precision(job: Reading) -> None:
     """With no type named, the original trains whole weights in fp32, and holds LoRA's base in its own type."""
     launched = job.around.environment.get("ACCELERATE_MIXED_PRECISION")
-    bf16 = job["bf16"] or job["pure_bf16"]
-    if bf16 and job["fp16"]:
+    if job["bf16"] and job["fp16"]:
         job.refuse("fp16", "bf16 is set too. Keep one")
-    named = [each for each, is_on in (("fp8", job["fp8"]), ("bf16", bf16), ("fp16", job["fp16"])) if is_on]
+    named = [each for each in ("bf16", "fp16") if job[each]]
     named += [each for each in ("fp8", "bf16", "fp16") if each == launched]
-    job.settings["train.precision"] = next(iter(named), "fp32" if plain(job["finetuning_type"]) == "full" else None)
-    if job["fp8"]:
-        job.change("fp8", OUR_FP8)
-    if job["fp8"] and job["fp16"]:
-        job.change("fp16", "beside FP8, all else is in bf16")
-    if job["pure_bf16"]:
-        job.change("pure_bf16", "trained weights and AdamW's moments stay in fp32, so that small updates count")
+    has_lora = job.settings.get("lora.alpha") or job.settings.get("lora.adapter")
+    usual = job.settings.get("train.precision") or (None if has_lora else "fp32")
+    job.settings["train.precision"] = next(iter(named), usual)
 
 
-def _logs(job: Reading) -> None:
+def _logs(job: Reading, wandb_project: str) -> None:
     logs = [plain(each) for each in (job["report_to"] if isinstance(job["report_to"], list) else [job["report_to"]])]
     if "wandb" in logs:
-        job.settings["train.wandb_project"] = job.around.environment.get("WANDB_PROJECT") or "llamafactory"
+        job.settings["train.wandb_project"] = job.around.environment.get("WANDB_PROJECT") or wandb_project
         job.settings["train.wandb_name"] = str(job["run_name"] or "") or None
     if any(each not in _OWN_LOGS for each in logs):
         job.change("report_to", "of these, only tensorboard and wandb are written, and wandb only by name")
 
 
-def _step(job: Reading) -> None:
-    for variable, key in () if job.around.launched_ranks else _LAUNCH_VARIABLES.items():
-        if type(count := plain(job.around.environment.get(variable))) is int:
-            job.settings[key] = count
-            job.judge(f"${variable}", "mapped", f"{key}={count}")
-    job.batch_by_ranks(job["per_device_train_batch_size"] * job["gradient_accumulation_steps"], job.data_ranks())
+def _step(job: Reading, data_ranks: int) -> None:
+    job.batch_by_ranks(job["per_device_train_batch_size"] * job["gradient_accumulation_steps"], data_ranks)
     if job["max_steps"] > 0 and job.native("train.steps") and not job.overridden("train.epochs"):
         job.settings["train.epochs"] = None
         job.pass_over("max_steps wins", "num_train_epochs")
     else:
         job.settings["train.steps"] = None
-    job.settings["data.shuffle"] = job.choose("train_sampling_strategy", _SAMPLING) and not job["disable_shuffling"]
+    job.settings["data.shuffle"] = job.choose("train_sampling_strategy", _SAMPLING)
     if plain(job["train_sampling_strategy"]) == "group_by_length":
         job.change("train_sampling_strategy", "a step's rows are drawn at random, as nothing is padded")
 
@@ -100,7 +113,7 @@ def _intervals(job: Reading) -> None:
 
 
 def _earlier_checkpoints(job: Reading) -> None:
-    remedy = "To start from its weights, give it as adapter_name_or_path, or as model_name_or_path for a whole model"
+    remedy = "To start from its weights, give it as lora.adapter, or as model.source for a whole model"
     folder = user_path(job["output_dir"])
     if not isinstance(plain(job["resume_from_checkpoint"]), bool | None):
         job.refuse("resume_from_checkpoint", f"only our own runs resume, and they do so by themselves. {remedy}")

@@ -1,4 +1,4 @@
-"""transformers' TrainingArguments, versions 4.29 to 5, which LLaMA-Factory takes as its own."""
+"""transformers' TrainingArguments, versions 4.29 to 5."""
 
 from typing import Any
 

@@ -1,0 +1,3 @@
+from anygauge.cli.app import run_as
+
+run_as("axolotl")
