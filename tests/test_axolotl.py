@@ -1,6 +1,7 @@
 """Axolotl's YAML. Its tokens are worked out here with transformers' tokenizers, by the rules in its source."""
 
 import json
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
@@ -106,12 +107,14 @@ def test_what_trains():
     assert (lora.targets, lora.alpha, lora.dropout) == (["q_proj", "o_proj", "up_proj"], 16, 0)
     assert job_with(**LORA, load_in_4bit=True).model.quantization == "nf4"
     (faster,) = job_with(**LORA, loraplus_lr_ratio=16).optimizer.param_groups
-    assert faster.lr_scale == 16 and faster.takes("model.layers.0.mlp.up_proj.lora_B.weight")
+    assert faster.lr_scale == 16 and fnmatchcase("model.layers.0.mlp.up_proj.lora_B.weight", *faster.match)
     trained, frozen = job_with(
         unfrozen_parameters=["^lm_head.weight$", "model.layers.[12].mlp.*"]
     ).optimizer.param_groups
     names = ["lm_head.weight", "model.layers.2.mlp.up_proj.weight", "model.layers.12.mlp.up_proj.weight"]
-    assert list(map(trained.takes, names)) == [True, True, False] and frozen.frozen
+    assert [name for name in names if any(fnmatchcase(name, each) for each in trained.match)] == names[
+        :2
+    ] and frozen.frozen
 
 
 def test_its_methods_are_trls():

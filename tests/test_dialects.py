@@ -229,7 +229,7 @@ def test_only_the_first_of_many_unknown_keys_get_a_suggestion(tmp_path):
 
 
 MEGATRON = """--dialect megatron --num-layers 1 --hidden-size 8 --num-attention-heads 1 --max-position-embeddings 8
---seq-length 8 --lr 1 --global-batch-size 1 --train-iters 1"""
+--seq-length 8 --lr 1 --global-batch-size 1 --train-iters 1 --merge-file merges.txt"""
 LLAMAFACTORY = "--dialect llamafactory --model_name_or_path m --dataset d"
 
 

@@ -75,7 +75,9 @@ def trained_by_trl(trainer, file, start=None):
     module = {"orpo": orpo, "cpo": cpo}.get(trainer, trl)
     parser = trl.TrlParser((trl.ScriptArguments, getattr(module, f"{name}Config"), trl.ModelConfig))
     script, arguments, model = parser.parse_args_and_config(["--config", file, "--output_dir", "theirs"])
-    rows = datasets.Dataset.from_list([json.loads(line) for line in Path(script.dataset_name, "train.jsonl").open()])
+    rows = datasets.Dataset.from_list(
+        [json.loads(line) for line in Path(script.dataset_name, "train.jsonl").read_text().splitlines()]
+    )
     made = getattr(module, f"{name}Trainer")(
         model=model.model_name_or_path, args=arguments, train_dataset=rows, peft_config=trl.get_peft_config(model)
     )

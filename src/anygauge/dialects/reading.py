@@ -25,7 +25,7 @@ T = TypeVar("T")
 _MOST_HINTS = 20  # each searches the whole table
 # An unknown key with such a word may choose the method or the model, unless it also has a word of speed or logging.
 _DECIDING = re.compile(
-    r"(^|[._])([a-z]{0,3}[dpr]po|kto|simpo|rl|rlhf|rloo|rewards?|rollout|teacher|distill\w*|kd|algorithm|objective|"
+    r"(^|[._])((?!repo)[a-z]{1,3}po|kto|rl|rlhf|rloo|rewards?|rollout|teacher|distill\w*|kd|algorithm|objective|"
     r"loss|beta|gamma|\w*lora|dora|peft|adapter|freeze|frozen|quant\w*|optimizer|arch|architecture|vision|vit|bert|"
     r"layers|hidden|heads|experts|rope|vocab|parallel_size|batch_size)($|[._])"
 )

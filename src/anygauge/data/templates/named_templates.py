@@ -12,7 +12,7 @@ from anygauge.data.templates.template import Choice, Template
 from anygauge.data.templates.template_file import read_template_file
 from anygauge.data.templates.tokenizer import Tokenizer
 from anygauge.data.templates.turn_template import TurnTemplate
-from anygauge.job.data_keys import TEMPLATES
+from anygauge.job.data_keys import TEMPLATES, is_jinja
 from anygauge.job.errors import InputError
 
 _ALPACAS = {each.name: each for each in (AlpacaLoraTemplate, AlpacaAxolotlTemplate)}
@@ -32,8 +32,8 @@ def choose_template(
     if name in TEMPLATES:
         return _own(tokenizer, choice, date) if name == "auto" else _named(tokenizer, choice, date)
     tokenizer = copy.copy(tokenizer)  # a file takes the place of all the templates that came with it
-    tokenizer.chat_template, tokenizer.other_templates = name if "{%" in name else read_template_file(name), {}
-    if "{%" in name:
+    tokenizer.chat_template, tokenizer.other_templates = name if is_jinja(name) else read_template_file(name), {}
+    if is_jinja(name):
         template = _own(tokenizer, replace(choice, name="data.template"), date)
         template.name = "the job's own"
     else:
