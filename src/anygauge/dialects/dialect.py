@@ -27,6 +27,7 @@ class Dialect:
     translate: Callable[[Reading], None]
     file_flag: str | None = None  # the flag that names its file
     file_replaces_flags: bool = False  # or flags win over the file
+    with_named: Callable[[dict[str, Any]], dict[str, Any]] = lambda flags: flags  # adds the keys that flags name
     rearrange: Callable[[dict[str, Any]], dict[str, Any]] = lambda document: document
     expand: Callable[[dict[str, Any], Surroundings, Findings], dict[str, Any]] = lambda values, around, found: values
     variant: Callable[[dict[str, Any]], "Dialect | None"] = lambda document: None  # another format of the program's
@@ -77,6 +78,7 @@ def translate(
 ) -> Translation:
     found = Findings(dialect.title, has_file=document is not None)
     given = dialect.expand(dialect.keys_of(document or {}), around, found)
+    flags = dialect.with_named(flags)
     if dialect.file_replaces_flags and document is not None:
         how = "passed over, since the file replaces all flags. Use a key=value override"
         found.verdicts |= {f"--{key}": KeyVerdict("changed", f"--{key}", value, how) for key, value in flags.items()}
