@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("fp32_cpu")
 COMMON = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 2, "logging_steps": 1}
 COMMON |= {"bf16": False, "use_cpu": True, "train_sampling_strategy": "sequential", "save_strategy": "no"}
 COMMON |= {"adam_epsilon": 1e-4, "disable_tqdm": True, "gradient_checkpointing": False}
+ONE_PASS = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
 PAIRS = support.pair_rows(8)
 
 
@@ -40,6 +41,10 @@ ROWS = {
         {"prompt": said("user", row["prompt"]), "completion": said("assistant", row["chosen"])} for row in PAIRS
     ],
     "text pairs": [row | {"chosen": " " + row["chosen"], "rejected": " " + row["rejected"]} for row in PAIRS],
+    "labelled": [
+        {"prompt": said("user", row["prompt"]), "completion": said("assistant", row["chosen"]), "label": place % 3 > 0}
+        for place, row in enumerate(PAIRS)
+    ],
     "chat pairs": [
         {side: said("user", row["prompt"]) + said("assistant", row[side]) for side in ("chosen", "rejected")}
         for row in PAIRS
@@ -69,16 +74,14 @@ def trained_by_trl(trainer, file, start=None):
     import datasets
     import peft
     import trl
-    from trl.experimental import cpo, orpo
 
-    name = "Reward" if trainer == "reward" else trainer.upper()
-    module = {"orpo": orpo, "cpo": cpo}.get(trainer, trl)
-    parser = trl.TrlParser((trl.ScriptArguments, getattr(module, f"{name}Config"), trl.ModelConfig))
+    name = trainer.upper()
+    parser = trl.TrlParser((trl.ScriptArguments, getattr(trl, f"{name}Config"), trl.ModelConfig))
     script, arguments, model = parser.parse_args_and_config(["--config", file, "--output_dir", "theirs"])
     rows = datasets.Dataset.from_list(
         [json.loads(line) for line in Path(script.dataset_name, "train.jsonl").read_text().splitlines()]
     )
-    made = getattr(module, f"{name}Trainer")(
+    made = getattr(trl, f"{name}Trainer")(
         model=model.model_name_or_path, args=arguments, train_dataset=rows, peft_config=trl.get_peft_config(model)
     )
     if start:
@@ -97,6 +100,7 @@ def trained_by_trl(trainer, file, start=None):
         ("sft", "chat completions", {"weight_decay": 0.5, "learning_rate": 3e-3}),
         ("dpo", "text pairs", {"learning_rate": 1e-3, "max_length": 10}),
         ("dpo", "chat pairs", {"use_peft": True, "beta": 0.5, "learning_rate": 1e-2}),
+        ("kto", "labelled", ONE_PASS | {"undesirable_weight": 2.0, "learning_rate": 1e-3}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -151,7 +155,7 @@ def test_grpos_keys_and_defaults_are_those_of_its_config():
         keys = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": rng.choice([2, 4]), "bf16": False}
         keys |= rng.choice([{}, {"steps_per_generation": 8}, {"generation_batch_size": 48, "num_generations": 4}])
         keys |= rng.choice([{}, {"beta": 0.04, "epsilon_high": 0.28, "num_iterations": 2, "scale_rewards": False}])
-        job, theirs = job_with(**keys, reward_funcs=["mine.length"]), trl.GRPOConfig("theirs", **keys)
+        job, theirs = job_with(**keys, reward_funcs=["mine.short"]), trl.GRPOConfig("theirs", **keys)
         ours, answers = job.grpo, job.train.batch_size * job.grpo.samples
         assert (answers, answers * ours.steps_per_round) == (
             4 * theirs.gradient_accumulation_steps,
@@ -167,10 +171,31 @@ def test_grpos_keys_and_defaults_are_those_of_its_config():
             theirs.epsilon_high,
             theirs.scale_rewards,
         )
-        assert (job.optimizer.lr, ours.rewards) == (theirs.learning_rate, ["length"])
+        assert (job.optimizer.lr, ours.rewards) == (theirs.learning_rate, ["short"])
     assert job_with(per_device_train_batch_size=4, num_generations=14, reward_funcs="a").train.batch_size == 2
     with pytest.raises(anygauge.InputError, match="must divide the 8 answers"):
         job_with("launch.procs=2", per_device_train_batch_size=4, num_generations=14, reward_funcs="a")
+
+
+@pytest.mark.parametrize(
+    ("keys", "prompt"),
+    [
+        ({"reward_funcs": ["mine.format"]}, "red"),
+        ({"reward_funcs": ["format"], "dataset_prompt_column": "problem"}, said("user", "blue")),
+    ],
+    ids=["TRL", "open-r1"],
+)
+def test_a_grpo_recipe_trains_with_rewards_from_code(model_folder, keys, prompt):
+    support.write_rows(Path("rows.jsonl"), [{"prompt": "red", "problem": "blue", "input": "unread"}] * 2)
+    seen = []
+
+    def format(prompts, completions, **columns):
+        seen.extend(prompts)
+        return list(range(len(completions)))
+
+    keys |= {"model_name_or_path": str(model_folder()), "dataset_name": "rows.jsonl", "max_completion_length": 4}
+    result = anygauge.train(job_with(**COMMON | keys, num_generations=2), code=format, quiet=True)
+    assert len(series(result.output, "reward")) == 2 and seen == [prompt] * 8
 
 
 def test_a_mixture_keeps_its_splits_shares_and_template():

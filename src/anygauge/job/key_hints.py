@@ -17,6 +17,8 @@ _SECTION_NAMES = {
     "train": "training trainer training_args",
     "checkpoint": "ckpt checkpointing",
     "parallel": "parallelism distributed",
+    "grpo": "rl rollout",
+    "distill": "distillation kd gkd",
 }
 # Other trainers' names. One without a section means the same wherever it is written, and `.name` is top-level.
 _KEY_NAMES = {

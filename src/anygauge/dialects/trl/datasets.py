@@ -26,6 +26,8 @@ _KEYS = table(
 )
 # TRL reads none of these, and an Alpaca row only by its `text`.
 _UNREAD = ("instruction", "input", "output", "system", "history", "context", "reasoning_content", "weight", "label")
+_REWARDS_OF_OPEN_R1 = """accuracy format reasoning_steps cosine repetition_penalty length code binary_code ioi_code
+cf_code code_format tag_count soft_overlong_punishment"""
 _SELECTABLE = [name for name in get_args(Column) if name not in ("role", "content")]
 
 
@@ -48,10 +50,16 @@ def read_datasets(job: Reading, trainer: str) -> None:
             set_sources(job, key, [source(job, job["dataset_name"], job["dataset_config"] or configs[0], split)])
 
 
+def is_open_r1(job: Reading) -> bool:
+    """Its script makes a chat of a prompt that is a text, which TRL gives to the model as it is."""
+    has_its_rewards = not set(job["reward_funcs"] or ()).isdisjoint(_REWARDS_OF_OPEN_R1.split())
+    return has_its_rewards or job.has("dataset_prompt_column") or job.has("system_prompt")
+
+
 def _columns(job: Reading, trainer: str) -> dict[str, Any]:
-    if trainer in ("grpo", "distillation"):  # the rewards read the other columns
-        return {"prompt": job["dataset_prompt_column"]}
     columns: dict[str, Any] = dict.fromkeys(name for name in _UNREAD if (name, trainer) != ("label", "kto"))
+    if trainer in ("grpo", "distillation"):
+        return columns | {"instruction" if is_open_r1(job) else "prompt": job["dataset_prompt_column"]}
     is_own = trainer == "sft" and job["dataset_text_field"] not in ("text", "messages", "conversations")
     return columns | ({"text": job["dataset_text_field"]} if is_own else {})
 

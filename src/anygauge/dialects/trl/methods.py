@@ -87,10 +87,11 @@ KEYS_OF: dict[str, Table] = {
             "importance_sampling_level": into("grpo.ratio", Any, "token"),
             "scale_rewards": into("grpo.scale_advantages", Any, "group"),
             "mask_truncated_completions": into("grpo.mask_cut", bool),
+            "reward_model_name_or_path": into("grpo.reward_model", str),
+            "use_bias_correction_kl": into("the KL term", bool),
             "use_liger_loss": Renamed("use_liger_kernel"),
         },
         changed("held-out prompts get as many answers as the others", "num_generations_eval"),
-        refused("a reward model (give a function with --code)", "reward_model_name_or_path"),
         refused("a variant of GRPO's loss", "delta entropy_coef use_adaptive_entropy off_policy_mask_threshold"),
         refused("training only the uncertain tokens", "top_entropy_quantile", 1),
         refused("normalising each reward by itself", "multi_objective_aggregation", "sum_then_normalize"),
@@ -110,6 +111,8 @@ METHOD_KEYS: Table = {key: rule for keys in KEYS_OF.values() for key, rule in ke
 
 _MEANS = {"dapo": "tokens", "bnpo": "tokens", "grpo": "answers", "dr_grpo": "max_tokens"}
 _SCALES = {"group": "group", "batch": "batch", "none": "none", True: "group", False: "none"}
+# open-r1's names for two functions. As they are, they would choose other rewards of ours.
+_NOT_OURS = {"accuracy": "accuracy_reward", "length": "len_reward"}
 _DIVERGENCES = {0: "forward", 1: "reverse"}
 
 
@@ -151,11 +154,13 @@ def _dpo(job: Reading) -> None:
 
 def _kto(job: Reading) -> None:
     _loss(job, "kto")
+    job.change("the baseline", "KTO's KL estimate is taken over a whole step, and not over each micro-batch")
     weights = [job["desirable_weight"], job["undesirable_weight"]]
     job.settings |= {"train.method": "kto", "train.kto_beta": _beta(job), "train.kto_weights": weights}
 
 
 def _orpo(job: Reading) -> None:
+    job.change("the loss", "the paper's. TRL's cross-entropy covers the prompt too, and it adds BOS and EOS to a chat")
     job.settings |= {"train.method": "orpo", "train.orpo_beta": _beta(job)}
 
 
@@ -166,6 +171,7 @@ def _simpo(job: Reading) -> None:
         job.replace("simpo_gamma", job["gamma_beta_ratio"] * job["beta"])
     elif job["loss_type"] != ["simpo"] or job["cpo_alpha"]:
         job.refuse("cpo_alpha", "of CPO's losses only SimPO is supported, which is loss_type simpo with cpo_alpha 0")
+    job.change("the tokens", "a chat has those that its template writes, with no BOS or EOS added")
     job.settings |= {"train.method": "simpo", "train.simpo_beta": _beta(job), "train.simpo_gamma": job["simpo_gamma"]}
 
 
@@ -174,15 +180,19 @@ def _reward(job: Reading) -> None:
 
 
 def _grpo(job: Reading) -> None:
-    if not job.overridden("grpo.rewards") and not job["reward_funcs"]:
+    rewards = [_NOT_OURS.get(name, name.rpartition(".")[2]) for name in job["reward_funcs"] or ()]
+    if not (job.overridden("grpo.rewards") or rewards or job["reward_model_name_or_path"]):
         job.refuse("reward_funcs", "name the functions that --code gives, here or in grpo.rewards")
-    elif job["reward_funcs"]:
-        job.change("reward_funcs", "nothing is imported. Give a function of each name with --code FILE.py")
+    elif rewards:
+        job.change("reward_funcs", f"nothing is imported. Define or import {', '.join(rewards)} in a file for --code")
+    if job["beta"] and job["use_bias_correction_kl"] is False:
+        job.refuse("use_bias_correction_kl", "the KL term always has its unbiased gradient")
     if (loss := _loss(job, *_MEANS)) == "bnpo":
         job.change("loss_type", "every token of a step weighs the same, and not of each micro-batch")
     job.settings |= {
         "train.method": "grpo",
-        "grpo.rewards": [name.rpartition(".")[2] for name in job["reward_funcs"] or ()],
+        "grpo.rewards": ["model"] * bool(job["reward_model_name_or_path"]) + rewards,
+        "grpo.reward_model": job["reward_model_name_or_path"],
         "grpo.reward_weights": job["reward_weights"],
         "grpo.samples": job["num_generations"],
         "grpo.max_tokens": job["max_completion_length"] or 512,

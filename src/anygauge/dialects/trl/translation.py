@@ -4,7 +4,7 @@ from anygauge.dialects.hf_trainer.lora import read_lora, without_lora
 from anygauge.dialects.hf_trainer.trainer import launched_model_ranks, read_trainer
 from anygauge.dialects.reading import Reading
 from anygauge.dialects.rules import plain
-from anygauge.dialects.trl.datasets import read_datasets
+from anygauge.dialects.trl.datasets import is_open_r1, read_datasets
 from anygauge.dialects.trl.keys import SFT_KEYS
 from anygauge.dialects.trl.methods import read_method
 from anygauge.dialects.trl.trainers import trainer_of
@@ -57,8 +57,7 @@ def _tokens(job: Reading, trainer: str) -> None:
         "data.seq_len": MAX_SEQ_LEN if unlimited else job["max_length"],
         "data.template": job["chat_template"] or job["chat_template_path"],
         "data.thinking": job["chat_template_kwargs.enable_thinking"],
-        "data.train_on": None if samples else "trl",
-        "data.drop_long_rows": trainer == "reward",
+        "data.train_on": None if samples and is_open_r1(job) else "trl",
     }
     if job["chat_template_path"] and not job["chat_template_path"].endswith((".jinja", ".j2")):
         job.refuse("chat_template_path", "save that tokenizer's template as a .jinja file, and name the file")
