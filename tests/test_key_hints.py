@@ -37,6 +37,12 @@ TYPED = {
     "parallel.recompute": "gradient_checkpointing",
     "launch.procs": "gpus train.num_gpus",
     "launch.device": "device train.device",
+    "grpo.samples": "num_generations grpo.n rollout.n grpo.sample",
+    "grpo.rewards": "reward_funcs grpo.reward",
+    "grpo.kl_weight": "grpo.beta kl_coef",
+    "distill.teacher": "teacher teacher_model_name_or_path distillation.teacher",
+    "optimizer.param_groups": "loraplus_lr_ratio train.freeze",
+    "train.z_loss_weight": "z_loss",
     "output": "output_dir train.output ouput out",
 }
 
