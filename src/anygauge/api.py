@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from anygauge.data.readers.sources import find_sources, is_local
 from anygauge.job.data_keys import SourceEntry
+from anygauge.job.data_words import describe_data, long_on_mock
 from anygauge.job.errors import InputError
 from anygauge.job.load import Overrides, build_job, parse_overrides, run_folder
 from anygauge.job.places import PathLike, user_path
@@ -134,6 +135,7 @@ def submit(job: Job | PathLike, *, to: str, dry_run: bool = False, accept_change
             "Take the script from --dry-run without it, and add it and --code to the train command there."
         )
     tell_changes(job.origin.changes)
+    print(f"Data: {describe_data(job)}", *(f"Warning: {each}" for each in long_on_mock(job)), sep="\n", file=sys.stderr)
     if job.origin.rank_batch and folder.is_dir():
         from anygauge.checkpoint.run_folder import RunFolder
         from anygauge.training.run.resume import with_recorded_choices

@@ -188,7 +188,7 @@ class RunFolder:
 
         That lies among the checkpoints, which may be on another disk than the rest.
         """
-        paths = (self.checkpoints.folder / f"rewound-{number}" for number in itertools.count(1))
+        paths = (self.checkpoints.folder / "rewound" / str(number) for number in itertools.count(1))
         aside = RunFolder(next(path for path in paths if not os.path.lexists(path)))
         with atomic_folder(aside.path) as draft:
             for file in filter(Path.is_file, (self.path / name for name in (RUN_RECORD, *_FILES))):

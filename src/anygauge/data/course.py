@@ -12,7 +12,7 @@ import numpy as np
 from anygauge.data.legs import DataLeg, SourceFacts
 from anygauge.data.order import EpochOrder, Indices, Order, Stream
 
-_BLOCK = 2**16  # of a pool's examples, which are sifted at once
+_BLOCK = 2**13  # of a pool's examples, which are sifted at once
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,14 @@ class Sifted(Stream):
         turns = turns + self.taken
         while self.found[last := len(self.found) - 1] <= turns.max():  # two threads may be here, so nothing is appended
             self.found[last + 1 : last + 2] = [self.found[last] + len(self._block(last))]
-        blocks = np.searchsorted(self.found, turns, "right") - 1
+        blocks = np.array([bisect.bisect_right(self.found, turn) - 1 for turn in turns.tolist()])
         for block in np.unique(blocks).tolist():
             turns[blocks == block] = self._block(block)[turns[blocks == block] - self.found[block]]
         return turns
 
     def _block(self, number: int) -> Indices:
-        places = self.pool.at(np.arange(number * _BLOCK, (number + 1) * _BLOCK)) - self.first
+        size = min(_BLOCK, self.pool.size)
+        places = self.pool.at(np.arange(number * size, (number + 1) * size)) - self.first
         return places[(places >= 0) & (places < self.size)]
 
 

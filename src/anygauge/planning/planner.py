@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from anygauge.job.data_words import long_on_mock
 from anygauge.job.load import build_job
 from anygauge.job.places import user_path
 from anygauge.job.schema import Job
@@ -44,8 +45,10 @@ class Planner:
         self.forecast = self._forecast(job, site.profile, site.precision, site.nodes, site.procs)
         self.warnings = ignored_settings(job.parallel, self.forecast.inventories.whole.supports)
         self.warnings += too_short(job, self.forecast.data.steps)
-        self._notes = [*site.notes, *self.warnings, *self.forecast.data.unchecked, *self._check_weights()]
+        unchecked = [*self.forecast.data.unchecked, *self._check_weights()]
         self.outcome = self.forecast.outcome(job.parallel)
+        self.warnings += long_on_mock(job, (self.forecast.data.steps or 0) * self.outcome.timing.seconds)
+        self._notes = [*site.notes, *self.warnings, *unchecked]
         if hardware is None and not self.outcome.choice.fits and (names := self._profiles_that_fit()):
             self._notes.append(f"As it is, the job fits these profiles of --hardware: {', '.join(names)}.")
 
@@ -85,6 +88,7 @@ class Planner:
             search=[self._option(remedies.changed_keys(asked, each.asked), each) for each in ranked]
             if searches
             else None,
+            data=[entry.source for entry in forecast.job.data.entries("train")],
         )
 
     def _forecast(self, job: Job, profile: Profile, precision: str, nodes: int, procs: int) -> Forecast:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from anygauge.job.data_words import describe_data
 from anygauge.memory.inventory import Parameters
 from anygauge.planning.planner import Planner
 from anygauge.planning.result import Option, Plan
@@ -46,6 +47,7 @@ def _facts(plan: Plan, planner: Planner) -> Facts:
     facts = [
         ("Model", forecast.spec.source.name + ("" if forecast.spec.pretrained else ", random weights")),
         ("Parameters", describe_parameters(parameters, forecast.spec.lora)),
+        ("Data", describe_data(forecast.job)),
         ("Steps", steps),
         ("Hardware", f"{plan.hardware}, {plan.precision}; {plan.nodes:,} x {plan.procs:,} (nodes x procs)"),
         ("Ranks", describe_ranks(layout, choice.batching) if layout.ranks > 1 else ""),

@@ -1,6 +1,6 @@
 """What `plan` returns. The fields are those of its JSON, and public."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -42,3 +42,4 @@ class Plan:
     remedies: list[Option]
     search: list[Option] | None  # the fastest first
     dry_run_ranks: list[int] | None = None  # those that took a step
+    data: list[str] = field(default_factory=list)  # the sources that train

@@ -1,10 +1,23 @@
 """The recipes by the names that the commands take."""
 
+from typing import Any
+
 from anygauge import recipes
 from anygauge.job.errors import InputError, did_you_mean
 from anygauge.job.schema import Job
 
 _KINDS = ("pretrain", "finetune")
+_DEEPSEEK = {
+    "pretrain": {"expert": 16, "shard": 256, "micro_batch_tokens": "auto"},
+    "finetune": {"tensor": 2, "sequence": True, "micro_batch_tokens": "auto"},
+}
+# What `plan --hardware H100 --search` finds, where that beats the defaults of the recipe's Python functions.
+_FASTEST: dict[str, dict[str, dict[str, Any]]] = {
+    "baichuan_7b": {"pretrain": {"micro_batch_tokens": 12288}},
+    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": _DEEPSEEK,
+    "llama3_70b": {"pretrain": {"tensor": 4}, "finetune": {"sharding": "optimizer", "micro_batch_tokens": "auto"}},
+}
 
 
 def looks_like_a_recipe(name: str) -> bool:
@@ -18,6 +31,8 @@ def recipe_job(name: str) -> Job:
         )
     module, _, kind = name.partition(".")
     job: Job = getattr(getattr(recipes, module), f"{kind}_recipe")()
+    for key, value in _FASTEST.get(module, {}).get(kind, {}).items():
+        setattr(job.parallel, key, value)
     return job
 
 

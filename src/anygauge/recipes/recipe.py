@@ -73,6 +73,7 @@ class Recipe:
             "data": {"train": "mock", "val_size": 0.01, "test_size": 0.01},
             "optimizer": {"lr": 3e-4, **_ADAM},
             "schedule": {"warmup_steps": 2000, "warmup_from_zero": False, "min_lr": 3e-5},
+            "checkpoint": {"milestone_every": 10_000},
         }
         batches = _batches(seq_length, gbs, mbs, val_check_interval)
         return build_job(own, ranks | steps | batches | self.settings | self.pretraining_settings)

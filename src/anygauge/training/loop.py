@@ -1,5 +1,6 @@
 """The training loop. Every rank runs it, and takes every decision from values that all ranks share."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import closing, nullcontext
@@ -25,6 +26,7 @@ from anygauge.training.learner import Learner, StepPlan
 from anygauge.training.reporting.efficiency import FlopCounter, tracing
 from anygauge.training.reporting.metrics import Line
 from anygauge.training.run.inputs import Inputs
+from anygauge.training.run.watching import set_up_diagnostics
 from anygauge.training.run.writer import RunWriter
 from anygauge.training.signals import StopRequest
 from anygauge.training.skipping import FIRST_LOSS_SCALE, MOST_SKIPPED_IN_A_ROW, count_step, remedy
@@ -54,6 +56,7 @@ class Loop:
             self.progress.loss_scale = FIRST_LOSS_SCALE
         self._flops = FlopCounter(self.inputs.model)
         self._peak_flops = sum(self._world.gather(peak_flops(self.compute)))
+        self._layers = set_up_diagnostics(self.inputs, self.learner)
         self._unsaved = False
         self._last_trained = 0  # the step, unless the weights are still those of a checkpoint
         self.stop_signal = 0  # the one that any rank has received
@@ -121,6 +124,8 @@ class Loop:
         self.learner.optimizer.set_own_rates(job.schedule, rate)
         scale = (progress.loss_scale if self._scaled else None) or 1.0
         plan = StepPlan(step, self._steps - step, progress.updates + 1, lr, scale, replicas)
+        metrics = self.learner.engine.metrics
+        metrics.layers = self._layers if self._is_due(job.train.log_layers_every, step) else None
         batch, waited, figures = self._with_room(partial(self.learner.step, plan), f"in step {step:,}")
         if not figures:
             return False
@@ -136,13 +141,16 @@ class Loop:
         self.own_tokens += sum(pack.real_tokens for pack in batch.packs)
         self.stop_signal, self._unsaved, self._last_trained = int(signal), True, step
 
+        absent = {name for name in metrics.sources.names if math.isnan(figures[name]) and math.isfinite(loss)}
+        figures = {name: value for name, value in figures.items() if name not in absent}
         line: Line = {"step": step, "loss": loss, "grad_norm": norm, "lr": lr, "tokens": batch.tokens, **figures}
         flops = self._flops.flops(batch.lengths, batch.trained_tokens)
         line |= {"tokens_per_second": batch.tokens / seconds, "mfu": flops / seconds / self._peak_flops / replicas.size}
         line |= {"peak_memory_bytes": int(memory), "data_wait_seconds": waited}
         line |= ({"loss_scale": scale} if self._scaled else {}) | ({} if applied else {"skipped": True})
         line |= {"groups": replicas.size} if job.launch.groups > 1 else {}
-        self.writer.log_step(line, self._is_due(job.train.log_every) or step == self._steps or not applied)
+        is_telling = step == self._steps or not applied or metrics.layers is not None
+        self.writer.log_step(line, self._is_due(job.train.log_every, step) or is_telling)
 
         if self.spikes.rewinds(progress, loss):
             self._unsaved, self._last_trained = False, 0
@@ -232,15 +240,14 @@ class Loop:
         step = self.progress.step
         for_a_rewind = step == 1 and bool(self._job.train.spike_sigmas)
         wanted = self.progress.best_step == step or self.writer.spared.is_milestone(step) or for_a_rewind
-        return wanted or self._is_due(self._job.checkpoint.every)
+        return wanted or self._is_due(self._job.checkpoint.every, step)
 
     def _evaluation_is_due(self) -> bool:
         step = self.progress.step
-        wanted = step in (0, self._steps) or self._is_due(self._job.train.eval_every)
+        wanted = step in (0, self._steps) or self._is_due(self._job.train.eval_every, step)
         return wanted and bool(self.inputs.datasets.held_out) and self.progress.evaluated_step < step
 
-    def _is_due(self, every: float | str | None) -> bool:
-        step = self.progress.step
+    def _is_due(self, every: float | str | None, step: int) -> bool:
         if isinstance(every, str):
             return step > 0 and int(self._source.epochs_after(step)) > int(self._source.epochs_after(step - 1))
         return every is not None and step % interval(every, self._steps) == 0

@@ -31,15 +31,19 @@ def train_step(
     factors = loss_scale / denominator, loss_scale / batch.tokens
     contexts = [LossContext(engine.objective, *factors) for _ in batch.packs]
     own_loss = engine.accumulate_gradients(with_base_scores(engine, batch.packs), contexts)
-    own = torch.cat((own_loss[None], engine.metrics.own(contexts, own_loss)))
+    metrics, layers = engine.metrics, engine.metrics.layers
+    terms = own_loss[None], metrics.own(contexts, own_loss), metrics.sources.own(batch.packs, contexts, own_loss)
+    own = torch.cat(terms)
     gradients = finished_gradients(optimizer.trained, engine.mesh)
     if not groups.sum([*gradients, own]):
         return None
     own_squares = squared_norm(gradients, optimizer.trained, engine.mesh, engine.device)
     totals = all_reduce(torch.cat((own_squares[None], own)), engine.mesh.world)
-    squares, loss, measured = totals[0], totals[1], totals[2:]
-    figures = engine.metrics.figures(measured, batch.tokens, denominator)
-    outcome = torch.stack((loss / denominator, squares.sqrt() / loss_scale, *figures)).float()
+    (squares,), (loss,), measured, by_source = totals.split([1, *map(len, terms)])
+    figures = metrics.figures(measured, batch.tokens, denominator)
+    outcome = torch.stack((loss / denominator, squares.sqrt() / loss_scale, *figures))
+    outcome = (torch.cat((outcome, metrics.sources.figures(by_source))) if len(by_source) else outcome).float()
+    before = layers.before_update(gradients) if layers else None
     optimizer.step(gradients, outcome[:2], lr, update, loss_scale)
-    engine.metrics.move_biases(measured, outcome[:2])
-    return outcome
+    metrics.move_biases(measured, outcome[:2])
+    return torch.cat((outcome, layers.after_update(*before, loss_scale).float())) if layers and before else outcome

@@ -6,6 +6,7 @@ from anygauge.models.language_model import LanguageModel
 from anygauge.models.layers.router import Router
 from anygauge.models.loss import Loss
 from anygauge.models.objective import LossContext
+from anygauge.training.diagnostics import TOKEN_LOSSES, LayerNorms, SourceLosses
 
 _OF_LAYERS = ("balance_loss", "router_z_loss", "indexer_loss", "mtp_loss", "mtp_tokens")
 
@@ -29,19 +30,28 @@ class StepMetrics:
             "expert_load_max": routed,
             "expert_load_min": routed,
         }
-        self.names = [name for name, present in logged.items() if present]
+        self._names = [name for name, present in logged.items() if present]
+        self.sources = SourceLosses()
+        self.layers: LayerNorms | None = None  # for the steps that are to measure them
+
+    @property
+    def names(self) -> list[str]:
+        """Of all that a step returns after its loss and its gradient norm."""
+        return [*self._names, *self.sources.names, *(self.layers.names if self.layers else ())]
 
     def own(self, micro_batches: list[LossContext], like: Tensor) -> Tensor:
         """This rank's terms, in the type of `like`."""
-        totals = like.new_zeros(len(self._sums) + len(self._rows) * self._experts if self.names else 0)
+        totals = like.new_zeros(len(self._sums) + len(self._rows) * self._experts if self._names else 0)
         for (quantity, layer), value in (item for each in micro_batches for item in each.measured.items()):
+            if quantity == TOKEN_LOSSES:
+                continue
             total = self._loads(totals)[self._rows[layer]] if quantity == "load" else totals[self._sums.index(quantity)]
             total.add_(value)
         return totals
 
     def figures(self, totals: Tensor, tokens: int, denominator: int) -> list[Tensor]:
-        """In the order of `names`. Losses are means over tokens and layers, and loads are relative to an even one."""
-        if not self.names:
+        """The first of `names`. Losses are means over tokens and layers, and loads are relative to an even one."""
+        if not self._names:
             return []
         sums = dict(zip(self._sums, totals[: len(self._sums)], strict=True))
         figures = {name: sums[name] / denominator for name in self._sums[len(_OF_LAYERS) :]}
@@ -51,7 +61,7 @@ class StepMetrics:
             loads = self._loads(totals) / self._loads(totals).mean(1, keepdim=True).clamp(min=1e-9)
             figures |= {name: sums[name] / (tokens * len(self._rows)) for name in ("balance_loss", "router_z_loss")}
             figures |= {"expert_load_max": loads.max(), "expert_load_min": loads.min()}
-        return [figures[name] for name in self.names]
+        return [figures[name] for name in self._names]
 
     def move_biases(self, totals: Tensor, outcome: Tensor) -> None:
         """Unless the step is skipped."""

@@ -18,6 +18,12 @@ from anygauge.models.source import TIKTOKEN_FILE, Source
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
 OTHER_TEMPLATES_FOLDER = "additional_chat_templates"
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+# The end of a document comes before the end of a turn, which a base model may never have seen.
+_END_TOKENS = (
+    "<|endoftext|>", "<|end_of_text|>", "<\uff5cend\u2581of\u2581sentence\uff5c>", "</s>", "<eos>", "<EOS>", "<|eos|>",
+    "[EOS]", "<eod>", "<|eod|>", "<|im_end|>",
+)  # fmt: skip
+_OTHER_ROLES = re.compile(r"(?i)unk|pad|mask|bos|cls|start|begin|<s>")
 # The protobuf `normalizer_spec { add_dummy_prefix: false }`. Appended to a message, it replaces that one field.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
 _TIKTOKEN_START = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
@@ -102,7 +108,7 @@ class Tokenizer(ABC):
         if self.named.get("eos_token") not in self.markers:
             raise InputError(
                 f"The tokenizer in {self.file.parent} names no end token, so answers could never end. "
-                "Set eos_token in its tokenizer_config.json."
+                "Set data.eos_token, or eos_token in its tokenizer_config.json."
             )
         return self.markers[self.named["eos_token"]]
 
@@ -195,6 +201,8 @@ class _JsonTokenizer(Tokenizer):
         end = _optional_json(file.with_name("config.json")).get("eos_token_id")
         if isinstance(end, int) and end in backend.get_added_tokens_decoder():  # GPT-2 names it nowhere else
             self.named.setdefault("eos_token", backend.id_to_token(end))
+        if "eos_token" not in self.named:
+            self.named = _evident_names(backend) | self.named
         named = [token for token in self.named.values() if backend.token_to_id(token) is not None]
         backend.add_special_tokens([token for token in named if token not in added])
         special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
@@ -249,6 +257,18 @@ class _JsonTokenizer(Tokenizer):
     def _loader_settings(self) -> dict[str, Any]:
         # The classes named after models rebuild parts of the file in their own way.
         return {"tokenizer_class": "PreTrainedTokenizerFast"}
+
+
+def _evident_names(backend: Any) -> dict[str, str]:
+    """A bare tokenizer.json does not say which token ends a text. Its spelling does, or that there is no other."""
+    added = backend.get_added_tokens_decoder()
+    special = {index: each.content for index, each in added.items() if each.special}
+    ends = [token for token in _END_TOKENS if backend.token_to_id(token) in added]
+    ends = ends or [token for token in special.values() if len(special) == 1 and not _OTHER_ROLES.search(token)]
+    names = {"eos_token": ends[0]} if ends else {}
+    if (first := backend.encode("a")).special_tokens_mask[:1] == [1] and first.ids[0] in special:
+        names["bos_token"] = special[first.ids[0]]
+    return names
 
 
 class _KimiTokenizer(_JsonTokenizer):

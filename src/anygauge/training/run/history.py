@@ -1,6 +1,7 @@
 """The legs of a run's data: those that its record has, and those that its job plans."""
 
 import hashlib
+import itertools
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -10,8 +11,10 @@ from anygauge.checkpoint.run_folder import Record
 from anygauge.data.datasets.dataset import Datasets, Reader
 from anygauge.data.datasets.rows import Rows
 from anygauge.data.datasets.windows import Windows
+from anygauge.data.examples import Examples
 from anygauge.data.legs import Batching, DataLeg, SourceFacts
 from anygauge.data.readers.sources import absolute
+from anygauge.job.data_keys import DataSection
 from anygauge.job.errors import InputError
 from anygauge.job.hashes import name_of, same_fingerprint
 from anygauge.job.schema import Job
@@ -19,33 +22,32 @@ from anygauge.job.schema import Job
 
 @dataclass(frozen=True)
 class SplitKeepingReader(Reader):
-    """A source that the run knows keeps its split, which would otherwise move as other sources come and go."""
-
     legs: tuple[DataLeg, ...] = ()
 
     def datasets(self, seed: int) -> Datasets:
-        datasets, data = super().datasets(seed), self.data
-        if not isinstance(train := datasets.train, Windows):
-            return datasets
-        asked = data.val_size, data.test_size
-        legs = (leg for leg in self.legs if (leg.data["val_size"], leg.data["test_size"]) == asked)
-        known = {source.fingerprint: source for leg in legs for source in leg.sources}
-        splits: list[list[range]] = [[], [], []]
-        for stretch, own in zip(train.stretches, source_facts(datasets, bool(data.val_size)), strict=True):
-            kept = known.get(own.fingerprint, own)
-            ends = 0, kept.size, kept.size + kept.held_out, train.cut.count(stretch.corpus)
-            for split, low, high in zip(splits, ends, ends[1:], strict=False):
-                split.append(range(low, high))
+        return with_kept_splits(super().datasets(seed), self.data, self.legs)
 
-        def recut(sets: list[Windows], size: float, windows: list[range]) -> list[Windows]:
-            return [sets[0].with_windows(windows)] if size and any(windows) else sets
 
-        return replace(
-            datasets,
-            train=train.with_windows(splits[0]),
-            held_out=recut(datasets.held_out, data.val_size, splits[1]),  # type: ignore[arg-type]
-            test=recut(datasets.test, data.test_size, splits[2]),  # type: ignore[arg-type]
-        )
+def with_kept_splits(datasets: Datasets, data: DataSection, legs: tuple[DataLeg, ...]) -> Datasets:
+    """A corpus that the run knows keeps its held-out windows, which would move as other sources come and go."""
+    if not (legs and isinstance(train := datasets.train, Windows)):
+        return datasets
+    alike = (leg for leg in legs if (leg.data["val_size"], leg.data["test_size"]) == (data.val_size, data.test_size))
+    known = {source.fingerprint: source for leg in alike for source in leg.sources}
+    splits: list[list[range]] = [[], [], []]
+    for stretch, own in zip(train.stretches, source_facts(datasets, bool(data.val_size)), strict=True):
+        kept = known.get(own.fingerprint, own)
+        ends = 0, kept.size, kept.size + kept.held_out, train.cut.count(stretch.corpus)
+        for split, (low, high) in zip(splits, itertools.pairwise(ends), strict=True):
+            split.append(range(low, high))
+
+    def recut(sets: list[Examples], size: float, windows: list[range]) -> list[Examples]:
+        if not size:
+            return sets
+        return [each.with_windows(windows) for each in sets if isinstance(each, Windows) and any(windows)]
+
+    held_out, test = recut(datasets.held_out, data.val_size, splits[1]), recut(datasets.test, data.test_size, splits[2])
+    return replace(datasets, train=train.with_windows(splits[0]), held_out=held_out, test=test)
 
 
 def planned_legs(job: Job, datasets: Datasets) -> list[DataLeg]:

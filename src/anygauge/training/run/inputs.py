@@ -29,7 +29,7 @@ from anygauge.models.loss import Loss
 from anygauge.models.spec import ModelSpec
 from anygauge.parallel.world import World
 from anygauge.training.reporting.reporter import Reporter
-from anygauge.training.run.history import SplitKeepingReader, past_legs, planned_legs
+from anygauge.training.run.history import SplitKeepingReader, past_legs, planned_legs, with_kept_splits
 from anygauge.training.run.model_spec import find_spec
 
 TRAINING_DATA, HELD_OUT_DATA = "the training data", "the held-out data"
@@ -101,7 +101,7 @@ def gather_inputs(
         raise InputError("Some of the data are pairs of answers, and some are not. Give one kind, or set data.mode.")
     loss = choose_loss(job.train, spec, on_pairs=isinstance(datasets.train, Pairs))
     past = tuple(past_legs(earlier, earlier.fingerprints[TRAINING_DATA], datasets, reader)) if earlier else ()
-    start = earlier.saved_step if earlier else 0
+    datasets, start = with_kept_splits(datasets, job.data, past), earlier.saved_step if earlier else 0
     return Inputs(_resolved(job, reader.data, spec, template), spec, model, template, datasets, loss, past, start)
 
 

@@ -1,12 +1,26 @@
-"""Sets a run's health check on its metrics."""
+"""Sets a run's health check on its metrics, and its diagnostics on its steps."""
 
 from anygauge.checkpoint.run_folder import RunFolder
+from anygauge.data.readers.sources import absolute, short_names
 from anygauge.job.hashes import same_fingerprint
 from anygauge.losses.supervised import Supervised
+from anygauge.training.diagnostics import LayerNorms, SourceLosses
+from anygauge.training.learner import Learner
 from anygauge.training.reporting.health import Health
 from anygauge.training.reporting.metrics import Metrics, read_metrics
 from anygauge.training.reporting.reporter import Reporter
+from anygauge.training.run.inputs import Inputs
 from anygauge.training.run.preflight import Checked
+
+
+def set_up_diagnostics(inputs: Inputs, learner: Learner) -> LayerNorms | None:
+    """Every step then measures each source's loss. The result is for the steps that are to measure the layers."""
+    engine, sources = learner.engine, inputs.datasets.train.source_names
+    if len(sources) > 1 and isinstance(inputs.loss, Supervised):
+        engine.metrics.sources = SourceLosses(short_names(list(map(absolute, sources))))
+    if inputs.job.train.log_layers_every is None:
+        return None
+    return LayerNorms(inputs.model, learner.optimizer, engine.mesh, engine.device)
 
 
 def watch(metrics: Metrics, run: RunFolder, checked: Checked, leads: bool, reporter: Reporter) -> Health:
