@@ -6,15 +6,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import steering_support
 import support
 import torch
-from steering_support import corpora, make_run, saved_steps, stop_after, windows_of  # noqa: F401
+from steering_support import saved_steps, stop_after
 from support import assert_same_run, command, metrics, saved_tensors, series, snapshot
 
 import anygauge
 from anygauge import InputError, RunError
 from anygauge.checkpoint import store
 from anygauge.job import places
+
+corpora, make_run = steering_support.corpora, steering_support.make_run
 
 SAVES = ("checkpoint.every=2", "checkpoint.keep=all")
 WATCHES = ("train.steps=30", "data.shuffle=false", "train.spike_sigmas=3", "train.spike_skip=3", "checkpoint.every=2")

@@ -7,8 +7,9 @@ from dataclasses import asdict
 
 import numpy as np
 import pytest
+import steering_support
 import support
-from steering_support import corpora, make_run, stop_after, windows_of  # noqa: F401
+from steering_support import stop_after, windows_of
 from support import assert_same_run, command, series
 
 import anygauge
@@ -17,6 +18,8 @@ from anygauge.data import course
 from anygauge.data.course import Course
 from anygauge.data.legs import Batching, DataLeg, SourceFacts, legs_from
 from anygauge.data.order import Ramp
+
+corpora, make_run = steering_support.corpora, steering_support.make_run
 
 
 def leg(after, sizes, weights, batch_size=4, ramp=None, whole_epochs=False, shuffle=True, length=8):

@@ -37,7 +37,7 @@ FORMAT = 3
 _LOCK, _NEXT_CHOICES, _MODEL_FILES, _REFERENCES = ".lock", ".next-choices.json", ".model-files.json", "references.npz"
 _TEMPLATE, _ANSWERS = ".template.jinja", "eval_answers.jsonl"
 _FOLDERS = (RUN_CHECKPOINTS, RUN_MODEL, "tensorboard", "traces")
-_FILES = ("metrics.jsonl", "loss.png", "ranks.json", "job.yaml", _ANSWERS, _REFERENCES, _TEMPLATE)
+_FILES = ("metrics.jsonl", "loss.png", "ranks.json", "job.yaml", "samples.jsonl", _ANSWERS, _REFERENCES, _TEMPLATE)
 _TRACE = re.compile(r"step-\d+-rank-\d+\.json")
 _OPENINGS = {RUN_RECORD: rb'\{\s+"format": \d+,\s+"job": ', "job.yaml": rb"version: 1\s+output: .*\s+model:\s+source: "}
 

@@ -95,6 +95,10 @@ class Checkpoint:
     def shapes(self) -> dict[str, Shape]:
         return self._pieces.shapes(WEIGHTS)
 
+    def shapes_of(self, role: str) -> dict[str, Shape]:
+        """Nothing, if it lacks that role."""
+        return self._pieces.shapes(role) if any(name.startswith(role) for name in self.checksums) else {}
+
     def restore(self, tensors: Tensors) -> None:
         for role, pieces in tensors.items():
             for piece, out in pieces:

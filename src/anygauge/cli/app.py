@@ -252,7 +252,10 @@ def main(arguments: list[str] | None = None) -> None:
 
 def run_as(dialect: str) -> None:
     """In place of another trainer's program."""
+    from anygauge.dialects.usage import command_line, usage
+
     words = sys.argv[1:]
-    command = words.pop(0) if words[:1] in (["train"], ["export"]) else "train"  # as in `llamafactory-cli export`
-    exports = command == "export" or any(word.startswith(("--export_dir", "--export-dir")) for word in words)
-    main(["export" if exports else "train", "--dialect", dialect, *words])
+    if not words or {"-h", "--help"} & set(words):
+        print(usage(dialect))
+    else:
+        main(command_line(dialect, words))

@@ -105,7 +105,8 @@ class TerminalReporter(Reporter):
         seconds = line["tokens"] / line["tokens_per_second"]
         self._seconds_per_step += (seconds - self._seconds_per_step) / min(self._steps_timed, 30)
         left = timedelta(seconds=round(min(self._seconds_per_step * (self._steps - step), 1e12)))
-        state = f"loss {line['loss']:.4f}  {line['tokens_per_second']:,.0f} tokens/s  {left} left"
+        followed = f"reward {line['reward']:.3f}" if "reward" in line else f"loss {line['loss']:.4f}"
+        state = f"{followed}  {line['tokens_per_second']:,.0f} tokens/s  {left} left"
         if line.get("skipped"):
             scale = f" at loss scale {line['loss_scale']:g}" if "loss_scale" in line else ""
             self.warn(f"Step {step} was skipped: its loss or gradient is not finite{scale}.")

@@ -43,7 +43,7 @@ class Forecast:
 
     @functools.cached_property
     def loss(self) -> Loss:
-        return choose_loss(self.job.train, self.spec, self.data.pairs)
+        return choose_loss(self.job, self.spec, self.data.pairs)
 
     @property
     def ranks(self) -> int:

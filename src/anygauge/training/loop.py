@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -19,8 +19,9 @@ from anygauge.job.step_ranges import has_step
 from anygauge.metrics.answer import Response
 from anygauge.optim.schedule import learning_rate
 from anygauge.parallel.mesh import Group
+from anygauge.training.batches.source import NoBatch
 from anygauge.training.best import count_evaluation, is_out_of_patience
-from anygauge.training.evaluation import by_source, combined_loss
+from anygauge.training.evaluation import by_source, combined_loss, combined_metrics
 from anygauge.training.groups import GroupsLost, OtherJob
 from anygauge.training.learner import Learner, StepPlan
 from anygauge.training.reporting.efficiency import FlopCounter, tracing
@@ -74,7 +75,7 @@ class Loop:
         """Until the last step or a stop request. Either way, the step that it ends on is saved."""
         progress, saver = self.progress, self.writer.saver
         self.writer.reporter.started(progress.step, self._steps)
-        with closing(saver), closing(self.learner):
+        with closing(saver), closing(self.learner), self._saving_on_failure():
             while True:
                 if self._evaluation_is_due() and not self.stop_signal:
                     self._evaluate()
@@ -93,7 +94,9 @@ class Loop:
 
     def test(self) -> None:
         if sets := self.inputs.datasets.test:
-            self.writer.log_evaluation(self._scores("test", sets, self._job.train.test_batches, lambda: False)[0])
+            with self._saving_on_failure():
+                line, _ = self._scores("test", sets, self._job.train.test_batches, lambda: False)
+            self.writer.log_evaluation(line)
 
     def _skips(self, step: int) -> bool:
         return has_step(self._job.train.skip_steps, step)
@@ -101,6 +104,14 @@ class Loop:
     def _pass_over_step(self) -> None:
         self.progress.step, self._unsaved = self.progress.step + 1, True
         self.writer.metrics.write({"step": self.progress.step, "tokens": 0, "data_skipped": True})
+
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except NoBatch as error:
+            self._save(ending=True)
+            raise RunError(f"{error}\n{self.writer.what_is_kept()} Mend it, and run the same command again.") from None
 
     def _try_step(self) -> None:
         """Only with several replica groups can a step be put off, or be another than the next."""
@@ -185,7 +196,7 @@ class Loop:
             if self.task:
                 work = partial(self.learner.answers, self.task, dataset, rows, self._world, stop)
                 answers[name] = self._with_room(work, "in an evaluation")
-        figures = {"loss": combined_loss(list(scores.values()))}
+        figures = {"loss": combined_loss(list(scores.values()))} | combined_metrics(list(scores.values()))
         figures |= {f"loss/{name}": each.loss for name, each in scores.items() if len(scores) > 1}
         figures |= self._task_scores(self.task, answers) if self.task else {}
         return {"step": self.progress.step} | {f"{prefix}_{key}": value for key, value in figures.items()}, answers
@@ -200,8 +211,7 @@ class Loop:
                 return error
 
         if isinstance(figures := self._world.from_leader(score), RunError):
-            self._save(ending=True)
-            raise RunError(f"{figures}\n{self.writer.what_is_kept()} Mend it, and run the same command again.")
+            raise NoBatch(str(figures))
         return figures
 
     def _save(self, ending: bool) -> None:
@@ -216,7 +226,7 @@ class Loop:
         return not self._last_trained or self.learner.weights_work(self._last_trained)
 
     def _write_checkpoint(self, ending: bool) -> None:
-        self.writer.save(self.progress, self.learner.optimizer.tensors(self.learner.engine.mesh), ending)
+        self.writer.save(self.progress, self.learner.tensors(self.progress.step), ending)
         self._unsaved = False
 
     def _with_room(self, work: Callable[[], T], when: str) -> T:

@@ -8,9 +8,9 @@ from anygauge.models.pack import Batch
 from anygauge.optim import Optimizer
 from anygauge.parallel.collectives import all_reduce
 from anygauge.parallel.gradients import finished_gradients, squared_norm
-from anygauge.training.base_model import with_base_scores
 from anygauge.training.engine import Engine
 from anygauge.training.groups import ONE_GROUP, ReplicaGroups
+from anygauge.training.reference import with_reference
 
 
 def train_step(
@@ -30,7 +30,7 @@ def train_step(
     denominator = engine.loss.denominator(batch)
     factors = loss_scale / denominator, loss_scale / batch.tokens
     contexts = [LossContext(engine.objective, *factors) for _ in batch.packs]
-    own_loss = engine.accumulate_gradients(with_base_scores(engine, batch.packs), contexts)
+    own_loss = engine.accumulate_gradients(with_reference(engine, batch.packs), contexts)
     metrics, layers = engine.metrics, engine.metrics.layers
     terms = own_loss[None], metrics.own(contexts, own_loss), metrics.sources.own(batch.packs, contexts, own_loss)
     own = torch.cat(terms)

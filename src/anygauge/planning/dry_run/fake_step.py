@@ -112,7 +112,7 @@ def _step(
         engine = build_engine(
             job,
             spec,
-            choose_loss(job.train, spec, pairs),
+            choose_loss(job, spec, pairs),
             mesh,
             Compute(_CPU, precision),
             batching.recompute,

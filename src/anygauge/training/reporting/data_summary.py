@@ -54,11 +54,12 @@ def _row_facts(inputs: Inputs, train: Rows, counts: str) -> Facts:
     formats = ", ".join(sorted({name for tally in tallies for name in tally.formats}))
     median, long = np.percentile(train.all_lengths, [50, 95], method="nearest")
     trained_share = sum(tally.trained_tokens for tally in tallies) / sum(tally.tokens for tally in tallies)
+    long_rows = "Rows dropped" if inputs.job.data.drop_long_rows else "Rows cut"
     facts: Facts = [
         ("Packs", f"{counts}; those that train hold {len(train.rows):,} rows ({formats})")
         if isinstance(train, Packs)
         else ("Rows", f"{counts} ({formats})"),
-        ("Rows cut", f"{sum(tally.cut for tally in tallies):,} at {inputs.job.data.seq_len:,} tokens"),
+        (long_rows, f"{sum(tally.cut for tally in tallies):,} at {inputs.job.data.seq_len:,} tokens"),
         ("Tokens", f"{train.tokens:,} an epoch, {trained_share:.0%} of them trained"),
         ("Lengths", f"median {median:,}, 95th percentile {long:,}, longest {train.longest:,}"),
     ]
@@ -108,10 +109,11 @@ def warn_of_lost_rows(sets: list[Examples], reporter: Reporter) -> None:
 
 
 def _warn_of_cut_rows(file: TokenFile, reporter: Reporter) -> None:
-    tally = file.tally
+    tally, drops = file.tally, file.tally.drops_long_rows
     if tally.cut:
+        fate = "are too long, and are left out" if drops else "were cut; what is left of their answers trains"
         reporter.warn(
-            f"{file.path.name}: {tally.cut:,} of {tally.rows:,} rows were cut; what is left of their answers trains. "
+            f"{file.path.name}: {tally.cut:,} of {tally.rows:,} rows {fate}. "
             f"data.seq_len={tally.longest_uncut} would keep all of them whole."
         )
     if tally.with_omissions:
@@ -124,7 +126,7 @@ def _warn_of_cut_rows(file: TokenFile, reporter: Reporter) -> None:
             f"{file.path.name}: {tally.with_special_tokens:,} rows spell out a special token, such as "
             f"{tally.first_special_token}. It becomes that token, so an end token there ends the turn."
         )
-    if tally.dropped:
+    if tally.dropped > tally.cut * drops:
         lines = ", ".join(map(str, tally.dropped_lines)) + (", ..." if tally.dropped > len(tally.dropped_lines) else "")
         reporter.warn(
             f"{file.path.name}: {tally.dropped:,} rows have nothing to train and are left out (line {lines})."

@@ -10,6 +10,7 @@ from anygauge.checkpoint.run_folder import Record
 from anygauge.data.course import Course
 from anygauge.data.datasets.dataset import Datasets, Reader
 from anygauge.data.datasets.pairs import Pairs
+from anygauge.data.datasets.prompts import Prompts
 from anygauge.data.examples import Examples
 from anygauge.data.legs import Batching, DataLeg, legs_from
 from anygauge.data.order import Order, steps_within
@@ -29,6 +30,7 @@ from anygauge.models.loss import Loss
 from anygauge.models.spec import ModelSpec
 from anygauge.parallel.world import World
 from anygauge.training.reporting.reporter import Reporter
+from anygauge.training.run.companion import Companion, find_companion
 from anygauge.training.run.history import SplitKeepingReader, past_legs, planned_legs, with_kept_splits
 from anygauge.training.run.model_spec import find_spec
 
@@ -43,6 +45,7 @@ class Inputs:
     template: Template | None  # indexed and mock data need no tokenizer
     datasets: Datasets
     loss: Loss
+    companion: Companion | None = None
     past: tuple[DataLeg, ...] = ()  # the legs of the run that the job goes on from,
     start: int = 0  # after this step
 
@@ -64,8 +67,8 @@ class Inputs:
         if train.tokens and not train.steps:
             return steps_within(train.tokens, self.course.tokens_after)
         if train.examples and not train.steps:
-            return self.order.steps_within(train.examples)
-        return train.steps or self.order.steps_for(train.epochs)
+            return self.order.steps_within(train.examples) * self.job.grpo.passes
+        return train.steps or self.order.steps_for(train.epochs) * self.job.grpo.passes
 
     def stored_legs(self) -> list[dict[str, Any]]:
         return list(map(asdict, self.course.legs))
@@ -92,22 +95,29 @@ def gather_inputs(
     """`earlier` is the run that the job goes on from. All the ranks of `world` must call this together."""
     spec = spec or find_spec(job)
     model = spec.build()
-    reader = data_reader(job.data, spec, reporter, earlier)
+    loss, companion = choose_loss(job, spec), find_companion(job, spec)
+    reader = replace(data_reader(job.data, spec, reporter, earlier), kind=loss.examples, pad_id=spec.config.pad_id)
     reader = replace(reader, data=_agree_on_commits(reader, world or World()))
     template = reader.template() if spec.tokenizer_source.has_tokenizer or job.model.tokenizer else None
     datasets = reader.datasets(job.train.seed)
     check_lengths(datasets.all, spec)
     if len({isinstance(each, Pairs) for each in datasets.all}) > 1:
         raise InputError("Some of the data are pairs of answers, and some are not. Give one kind, or set data.mode.")
-    loss = choose_loss(job.train, spec, on_pairs=isinstance(datasets.train, Pairs))
+    loss = choose_loss(job, spec, on_pairs=True) if isinstance(datasets.train, Pairs) else loss
     past = tuple(past_legs(earlier, earlier.fingerprints[TRAINING_DATA], datasets, reader)) if earlier else ()
     datasets, start = with_kept_splits(datasets, job.data, past), earlier.saved_step if earlier else 0
-    return Inputs(_resolved(job, reader.data, spec, template), spec, model, template, datasets, loss, past, start)
+    job = _resolved(companion.resolved(job) if companion else job, reader.data, spec, template)
+    return Inputs(job, spec, model, template, datasets, loss, companion, past, start)
 
 
 def check_lengths(datasets: list[Examples], spec: ModelSpec) -> None:
     family, limit = spec.family, spec.config.max_positions
     longest = max(each.longest_sequence for each in datasets)
+    if isinstance(datasets[0], Prompts) and limit and longest >= limit:
+        raise InputError(
+            f"A prompt has {longest:,} tokens, which leaves no room in the model's {limit:,} positions. "
+            f"To leave out such rows, set data.seq_len={limit - 1} data.skip_bad_rows=true."
+        )
     if family.has_position_table and limit and longest > limit:
         raise InputError(
             f"An example has {longest:,} tokens, and this model only {limit:,} positions. Set data.seq_len={limit}."

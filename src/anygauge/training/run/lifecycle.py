@@ -21,7 +21,6 @@ from anygauge.kernels.dispatch import Fast
 from anygauge.models.low_precision import stored_parameters
 from anygauge.parallel.mesh import Mesh
 from anygauge.parallel.world import World
-from anygauge.training.batches.prefetch import PrefetchLoader
 from anygauge.training.best import describe_best
 from anygauge.training.groups import ONE_GROUP, Contact, TolerantGroups
 from anygauge.training.learner import Learner
@@ -33,6 +32,7 @@ from anygauge.training.reporting.summary import report_run
 from anygauge.training.reporting.tracker import Tracker
 from anygauge.training.retreat import Retreat
 from anygauge.training.run import resume
+from anygauge.training.run.batch_source import batch_source
 from anygauge.training.run.loading import check_same_precision, connect, load, make_choices, workload_of
 from anygauge.training.run.model_folder import write_model_folder
 from anygauge.training.run.preflight import Checked, Request, check, earlier_record
@@ -159,7 +159,7 @@ def _train(
             identity = resume.identity(record) | {"the layout": str(checked.layout), "the precision": compute.precision}
             identity["the use of fused AdamW"] = str(Fast.FUSED_ADAMW in paths.on)  # or their weights would drift apart
             groups = TolerantGroups(inputs.job.launch, others, optimizer.state, progress, identity, world, reporter)
-        source = PrefetchLoader(inputs.datasets.train, inputs.order, engine, inputs.job.launch.timeout)
+        source = batch_source(checked, engine, optimizer, compute, checkpoint, run, world, reporter, stop)
         learner = Learner(inputs.job, engine, optimizer, source, groups, retreat, reporter)
         spared = spared_checkpoints(inputs.job, record.steps)
         writer = RunWriter(run, inputs.job.checkpoint.keep, spared, metrics, reporter, world)

@@ -32,6 +32,7 @@ _NO_EFFECT_ON_WEIGHTS = (
     "train.test_batches",
     "train.metrics",
     "train.patience",
+    "grpo.server",
 )
 _OF_AN_EVALUATION = ("train.eval_batches", "train.max_answer_tokens", "train.best_metric")
 # These are compared by what they lead to: the fingerprints of the files, and the number of steps.
@@ -40,6 +41,9 @@ _COMPARED_BY_RESULT = (
     "model.revision",
     "model.tokenizer",
     "lora.adapter",
+    "distill.teacher",
+    "distill.revision",
+    "grpo.reward_model",
     "data.train",
     "data.val",
     "data.test",
@@ -69,6 +73,8 @@ def with_recorded_choices(job: Job, earlier: Record) -> Job:
         job.train.batch_size = stored if same else batch.total
     if job.model.revision is None and job.model.source == earlier.job.model.source:
         job.model.revision = earlier.job.model.revision
+    if job.distill.revision is None and job.distill.teacher == earlier.job.distill.teacher:
+        job.distill.revision = earlier.job.distill.revision
     if job.model.implementation == "auto":
         job.model.implementation = earlier.job.model.implementation
     kept = [*up_to(earlier.job.train.skip_steps, earlier.saved_step), *earlier.skipped]
