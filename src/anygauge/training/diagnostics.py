@@ -3,9 +3,11 @@
 import re
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from anygauge.data.examples import Examples, Packable, Segment
 from anygauge.models.objective import LossContext
 from anygauge.models.pack import Pack, upload
 from anygauge.optim import Optimizer
@@ -20,11 +22,25 @@ _NORMS = ("grad_norm", "weight_norm", "update_norm")
 _NUMBERED = re.compile(r".*?\.\d+(?=\.)")
 
 
+class _WithSources:
+    """Examples whose packs have each target's source, as `extras["source"]`."""
+
+    def __init__(self, dataset: Examples) -> None:
+        self._dataset, self.lengths = dataset, dataset.lengths
+
+    def segments(self, index: int) -> list[Segment]:
+        (source,), segments = self._dataset.sources_of(np.array([index])), self._dataset.segments(index)
+        return [each._replace(extras={"source": np.full(len(each.inputs), source, np.float32)}) for each in segments]
+
+
 class SourceLosses:
     """Each source's mean loss over its trained tokens. That of a source with none in the step is NaN."""
 
     def __init__(self, sources: Sequence[str] = ()) -> None:
         self.names = [f"loss/{name}" for name in sources]
+
+    def marking(self, dataset: Examples) -> Packable:
+        return _WithSources(dataset) if self.names else dataset
 
     def own(self, packs: Sequence[Pack], contexts: Sequence[LossContext], like: Tensor) -> Tensor:
         """This rank's sums, and then its counts. Tensor-parallel ranks repeat both, which the mean cancels."""
