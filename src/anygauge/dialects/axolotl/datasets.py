@@ -89,7 +89,10 @@ def _template(job: Reading, dataset: Reading) -> str | None:
         return "alpaca_axolotl"
     if not set(dataset["roles_to_train"]) <= {*_ROLES["assistant"], *(dataset["roles.assistant"] or ())}:
         dataset.refuse("roles_to_train", "only the assistant's turns can be chosen. train_on_inputs trains all")
-    return chat_template(job, dataset if dataset["chat_template"] or dataset["chat_template_jinja"] else job)
+    template = chat_template(job, dataset if dataset["chat_template"] or dataset["chat_template_jinja"] else job)
+    if template is None:
+        job.change("the answers", "if the template reasons, its markers train too, and a chat may become several rows")
+    return template
 
 
 def _columns(dataset: Reading) -> dict[str, Any]:

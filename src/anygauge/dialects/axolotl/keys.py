@@ -64,7 +64,7 @@ _MODEL = table(
     refused("training on images, video or audio", "processor_type skip_prepare_dataset image_size role_boundaries"),
     refused("a base model in GPTQ", "gptq"),
     refused("quantisation-aware training", "qat quantization use_onebitllms nvfp4_merge_aware"),
-    refused("Llama 4's experts as separate modules", "llama4_linearized_experts"),
+    refused("splitting Llama 4's experts into modules", "llama4_linearized_experts"),
     refused("LoftQ", "peft"),
     refused("another start than LoRA's usual", "peft_init_lora_weights", True),
     refused(

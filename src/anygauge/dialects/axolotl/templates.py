@@ -28,6 +28,7 @@ _WRITTEN = {
 # Each is a copy of what that family is published with.
 _OF_A_FAMILY = """aya cohere command_a deepseek_v2 deepseek_v3 exaone exaone4 falcon_h1 gemma3n gemma4 gemma4_unified
 jamba llama4 mistral_v1 mistral_v2v3 mistral_v3_tekken mistral_v7_tekken nemotron_h phi_4 qwen3 qwen3_5 qwen_25"""
+_OWN = "the model's own is used. If a base model has none, give one in data.template, or it gets Alpaca's"
 _QWENS_SYSTEM = "You are Qwen, created by Alibaba Cloud. You are a helpful assistant."
 
 
@@ -40,9 +41,9 @@ def chat_template(job: Reading, owner: Reading) -> str | None:
         owner.require("chat_template_jinja")
         return str(owner["chat_template_jinja"])
     if name.startswith("tokenizer_default_fallback_"):
-        owner.change("chat_template", "the model's own is used. If it has none, set data.template")
+        owner.change("chat_template", _OWN)
     elif name in _OF_A_FAMILY.split():
-        owner.change("chat_template", "it stands for that family's own template, so the model's own is used")
+        owner.change("chat_template", f"it stands for that family's own template, so {_OWN}")
         job.settings["data.system"] = _QWENS_SYSTEM if name == "qwen_25" else None  # a base model's has another
     elif name not in _WRITTEN:
         owner.refuse("chat_template", "we lack it. Give its Jinja file in data.template")

@@ -120,7 +120,8 @@ def _trainer_defaults(job: Reading) -> None:
         job.change("warmup_ratio", f"{_USUAL_WARMUP}, but not held to {_LONGEST_WARMUP} steps. Set warmup_steps")
         job.default("warmup_ratio", _USUAL_WARMUP)
     elif job["warmup_ratio"] and not job.has("warmup_steps"):
-        job.change("warmup_ratio", "it is rounded up and not down, so the warm-up may be one step longer")
+        of_what = ". It is of max_steps, even where the epochs are shorter" * (job["max_steps"] > 0)
+        job.change("warmup_ratio", f"it is rounded up and not down, so the warm-up may be one step longer{of_what}")
     is_auto = plain(job["bf16"]) == "auto"
     job.replace("bf16", bool(job["bfloat16"] or (plain(job["bf16"]) and not is_auto)))
     job.replace("fp16", (job["fp16"] or job["float16"]) and not job["bf16"])

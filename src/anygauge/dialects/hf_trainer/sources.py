@@ -56,7 +56,8 @@ def source(job: Reading, path: str, config: str | None, split_key: str) -> Entry
     if not _is_local(path):
         return {"source": path} | ({"config": config} if config else {}) | _split(split) | part
     folder = PurePath(glob.escape(path))
-    patterns = [str(folder / each) for each in (f"{split}/*.arrow", f"{split}/*", f"**/*{split}*.*")]
+    saved = ["data-*.arrow"] * (split == "train")  # by save_to_disk, with notes beside them
+    patterns = [str(folder / each) for each in (f"{split}/data-*.arrow", f"{split}/*", *saved, f"**/*{split}*.*")]
     is_folder = os.path.isdir(user_path(path))  # noqa: PTH112 (Path raises on a long name)
     named = (each for each in patterns if is_folder and glob.glob(str(user_path(each)), recursive=True))  # noqa: PTH207
     if (found := next(named, path)) == path and split != "train":

@@ -33,7 +33,7 @@ _SELECTABLE = [name for name in get_args(Column) if name not in ("role", "conten
 
 def read_datasets(job: Reading, trainer: str) -> None:
     columns = job.settings["data.columns"] = _columns(job, trainer)
-    evaluates = plain(job["eval_strategy"]) is not False and not job.overridden("data.val_size")
+    evaluates = plain(job["eval_strategy"]) is not False and not job.overridden("data.val", "data.val_size")
     if job.overridden("data.train"):
         job.pass_over("data.train overrides it", "dataset_name", "datasets", "dataset_mixer")
     elif job["datasets"]:
