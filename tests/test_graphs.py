@@ -22,7 +22,7 @@ from anygauge.losses.supervised import Supervised
 from anygauge.optim.adamw import AdamW
 from anygauge.training import graphs, learner, loop, step
 from anygauge.training.engine import Engine
-from anygauge.training.static_step import bucket_of
+from anygauge.training.graphs import bucket_of
 from anygauge.training.trials.step_cases import ReplayCase
 
 RUN = ["train.steps=14", "train.batch_size=1", "schedule.warmup_steps=3", "optimizer.weight_decay=0.1"]

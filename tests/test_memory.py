@@ -30,9 +30,9 @@ from anygauge.parallel.layout import Layout
 from anygauge.parallel.placement import placed_parameters
 from anygauge.training.engine import Engine
 from anygauge.training.evaluation import score
+from anygauge.training.graphs import bucket_of
 from anygauge.training.reporting.reporter import Reporter
 from anygauge.training.run.inputs import gather_inputs
-from anygauge.training.static_step import bucket_of
 
 WIDER = {"hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 6, "head_dim": 32}
 GIB = 2**30

@@ -31,7 +31,7 @@ from anygauge.optim.optimizer import Update
 from anygauge.parallel.gradients import finished_gradients
 from anygauge.parallel.placement import Piece, PlacedModule, Placement, placed_parameters, trained_parameters
 from anygauge.training.engine import Engine
-from anygauge.training.static_step import StaticStep, bucket_of
+from anygauge.training.graphs import StaticStep, bucket_of
 from anygauge.training.step import train_step
 
 _VOCABULARY = 1024  # the loss has a trial of its own at the real size
