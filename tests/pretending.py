@@ -114,6 +114,9 @@ PLACES = {
         "anygauge.kernels.linear.grouped_linear:grouped_mm", lambda given: given[1].ndim == 2
     ),
     Fast.TRITON_GROUPED_MM: [(f"{_TRITON}grouped_linear:{name}", first) for name in ("product", "weight_gradient")],
+    Fast.BLOCKED_MM: [
+        (f"anygauge.kernels.linear.blocked_products:{name}", first) for name in ("product", "weight_gradient")
+    ],
     Fast.PERMUTATION: [
         (_TRITON + "permutation:spread", first),
         (_TRITON + "permutation:collect", only_if(lambda given: torch._C._current_graph_task_id() >= 0)),

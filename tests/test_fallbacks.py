@@ -32,6 +32,7 @@ JOBS = {
     Fast.INDEXER_LOSS: ("deepseek-v32", ["train.steps=1", "train.batch_size=1", "data.train=mock", "data.seq_len=8"]),
     Fast.GROUPED_MM: EXPERTS,
     Fast.TRITON_GROUPED_MM: EXPERTS,
+    Fast.BLOCKED_MM: EXPERTS,
     Fast.PERMUTATION: EXPERTS,
     Fast.CONVOLUTION: MAMBA,
     Fast.SCAN: MAMBA,
@@ -61,7 +62,7 @@ def pretend(patch, path):
     offer(patch, path, *[Fast.FLASH] * (path == Fast.CUDA_GRAPHS), tokens=12 if few else 40)
     patch.setattr("anygauge.kernels.linear.matmul.MIN_ONEDNN_WORK", 1)
     patch.setattr("anygauge.kernels.cases.products.MIN_ONEDNN_WORK", 1)
-    if path == Fast.TRITON_GROUPED_MM:
+    if path in (Fast.TRITON_GROUPED_MM, Fast.BLOCKED_MM):
         patch.setitem(TABLE, Fast.GROUPED_MM, replace(TABLE[Fast.GROUPED_MM], lacks=lambda compute: "as on an A100"))
     if path == Fast.CPU_LANES:
         patch.setattr("anygauge.memory.lanes._NARROWEST", 1)

@@ -10,8 +10,8 @@ from test_kernels import TOLERANCE, compare, interpreted
 from anygauge.kernels.dispatch import Fast
 from anygauge.kernels.linear.grouped_linear import grouped_linear
 
-PATHS = {"plain": set(), "pytorch": {Fast.GROUPED_MM}, "triton": {Fast.TRITON_GROUPED_MM}}
-ON_CPU = ["plain", "pytorch", pytest.param("triton", marks=interpreted)]
+PATHS = {"plain": set(), "pytorch": {Fast.GROUPED_MM}, "triton": {Fast.TRITON_GROUPED_MM}, "blocks": {Fast.BLOCKED_MM}}
+ON_CPU = ["plain", "pytorch", "blocks", pytest.param("triton", marks=interpreted)]
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 
 
@@ -87,7 +87,7 @@ def test_no_rows_take_no_path_and_give_a_zero_gradient(switch_on):
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype", "width", "waits"),
+    ("capability", "dtype", "width", "in_blocks"),
     [
         ((7, 5), torch.float16, 16, False),
         ((7, 5), torch.float16, 1024, True),
@@ -97,11 +97,21 @@ def test_no_rows_take_no_path_and_give_a_zero_gradient(switch_on):
 )
 @interpreted[0]
 @interpreted[1]
-def test_a_t4_waits_only_where_that_gains_its_tensor_cores(capability, dtype, width, waits, switch_on, monkeypatch):
+def test_a_t4_takes_blocks_where_that_gains_its_tensor_cores(
+    capability, dtype, width, in_blocks, switch_on, monkeypatch
+):
     monkeypatch.setattr("anygauge.kernels.linear.grouped_linear.nvidia_capability", lambda device: capability)
-    taken = switch_on(PATHS["triton"])
+    taken = switch_on(PATHS["triton"] | PATHS["blocks"])
     check([2], 264, width, CPU, dtype, frozen=(0,))
-    assert bool(taken) != waits
+    assert taken == PATHS["blocks" if in_blocks else "triton"]
+
+
+@pytest.mark.parametrize("sizes", [[96, 0, 0, 0], [0, 0, 0, 97], [24] * 4, [25, 25, 25, 21], [1, 49, 0, 46]], ids=str)
+def test_blocks_cover_any_load_in_several_batches(sizes, switch_on, poisoned, monkeypatch):
+    monkeypatch.setattr("anygauge.kernels.linear.blocked_products._MOST_VALUES", 600)
+    taken = switch_on(PATHS["blocks"])
+    check(sizes, 6, 4, CPU, torch.float32)
+    assert taken
 
 
 def test_pytorchs_product_is_preferred(switch_on):
@@ -110,7 +120,9 @@ def test_pytorchs_product_is_preferred(switch_on):
     assert taken == {Fast.GROUPED_MM}
 
 
-@pytest.mark.parametrize(("path", "expected"), [("plain", 1), pytest.param("triton", 0, marks=interpreted)])
+@pytest.mark.parametrize(
+    ("path", "expected"), [("plain", 1), ("blocks", 0), pytest.param("triton", 0, marks=interpreted)]
+)
 def test_a_layer_with_adapters_reads_its_sizes_at_most_once(path, expected, model_folder, switch_on, monkeypatch):
     switch_on(PATHS[path])
     model = support.load_ours(model_folder("qwen3-moe"), {"rank": 2, "targets": ["gate_proj", "up_proj", "down_proj"]})

@@ -420,6 +420,7 @@ def test_what_each_card_is_offered(monkeypatch, card):
     assert next(each for each in offered if each in (Fast.FLASH, Fast.EFFICIENT)) == attends
     assert next((each for each in offered if "grouped" in each), None) == multiplies
     assert (Fast.SCAN in offered) == (Fast.DELTA_RULE in offered) == (card != "T4") and Fast.RMS_NORM in offered
+    assert (Fast.BLOCKED_MM in offered) == (card == "T4")
     assert (Fast.SOFTCAP_ATTENTION in offered) == (card not in ("T4", "H100 in fp32"))
     assert (Fast.CUDNN in offered) == (card in ("H100", "B200", "RTX 5090"))
     assert (Fast.FP8_MATMUL in offered) == (capability >= (8, 9) and card != "MI300X")

@@ -30,6 +30,7 @@ class Fast(StrEnum):
     INDEXER_LOSS = "triton_indexer_loss"
     GROUPED_MM = "grouped_mm"
     TRITON_GROUPED_MM = "triton_grouped_mm"
+    BLOCKED_MM = "blocked_grouped_mm"
     PERMUTATION = "triton_permutation"
     CONVOLUTION = "triton_convolution"
     SCAN = "triton_scan"

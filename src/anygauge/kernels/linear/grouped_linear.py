@@ -1,7 +1,7 @@
 """Multiplies each run of rows by its own matrix.
 
-PyTorch's grouped product and the Triton kernels leave the runs' sizes on the device. The plain path is a product for
-each run, and so has to wait for the sizes.
+PyTorch's grouped product, the Triton kernels and the blocked products leave the runs' sizes on the device. The plain
+path is a product for each run, and so has to wait for the sizes.
 """
 
 import math
@@ -16,6 +16,7 @@ from torch.nn.functional import grouped_mm, pad
 from anygauge.devices.device import nvidia_capability
 from anygauge.kernels import dispatch
 from anygauge.kernels.dispatch import Fast
+from anygauge.kernels.linear import blocked_products
 from anygauge.kernels.linear.method import PLAIN, LinearMethod
 from anygauge.kernels.linear.projection import Rebuild, keep_input, kept_input
 from anygauge.kernels.spans import spans
@@ -75,10 +76,15 @@ def _aligned(x: Tensor, dimensions: int = 1) -> Tensor:
 
 
 def _takes_triton(x: Tensor, weight: Tensor) -> bool:
-    """Before Ampere it has no tensor cores, which for large 16-bit matrices would cost more than the wait."""
+    """Before Ampere it has no tensor cores, which large 16-bit matrices can't do without."""
     loses_tensor_cores = x.element_size() == 2 and (nvidia_capability(x.device) or (8, 0)) < (8, 0)
     is_slower = loses_tensor_cores and weight.shape[1] * weight.shape[2] > _MOST_WITHOUT_TENSOR_CORES
     return not is_slower and dispatch.takes(Fast.TRITON_GROUPED_MM, x.device)
+
+
+def _takes_blocks(x: Tensor, groups: RowGroups) -> bool:
+    """In generation most experts are idle, and the blocks would read them all."""
+    return len(x) >= len(groups) and dispatch.takes(Fast.BLOCKED_MM, x.device)
 
 
 def _product(x: Tensor, weight: Tensor, groups: RowGroups, transposed: bool) -> Tensor:
@@ -94,6 +100,8 @@ def _product(x: Tensor, weight: Tensor, groups: RowGroups, transposed: bool) -> 
         from anygauge.kernels.triton.grouped_linear import product
 
         return product(x, weight, groups.ends, transposed)
+    if _takes_blocks(x, groups):
+        return blocked_products.product(x, weight, groups.ends, transposed)
     y, matrices = x.new_empty((len(x), columns)), weight.mT if transposed else weight
     for group, rows in groups.occupied:
         torch.mm(x[rows], matrices[group], out=y[rows])
@@ -111,6 +119,8 @@ def _weight_gradient(dy: Tensor, x: Tensor, weight: Tensor, groups: RowGroups) -
         from anygauge.kernels.triton.grouped_linear import weight_gradient
 
         return weight_gradient(dy, x, ends, weight.dtype)
+    if _takes_blocks(x, groups):
+        return blocked_products.weight_gradient(dy, x, ends, weight.dtype)
     dweight = dy.new_zeros(weight.shape)
     for group, rows in groups.occupied:
         torch.mm(dy[rows].T, x[rows], out=dweight[group])

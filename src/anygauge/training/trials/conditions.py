@@ -85,6 +85,12 @@ def grouped_mm(compute: Compute) -> str | None:
     return "PyTorch has a kernel only for bf16 on Hopper and on data-centre Blackwell"
 
 
+def blocked_mm(compute: Compute) -> str | None:
+    if problem := _not_for(compute, nvidia_capability(compute.device) is not None):
+        return problem
+    return _needs_16_bits(compute) if _older_than(compute, _AMPERE) else "Triton can use this card's tensor cores"
+
+
 def bitsandbytes(compute: Compute) -> str | None:
     return None if importlib.util.find_spec("bitsandbytes") else "bitsandbytes is not installed"
 

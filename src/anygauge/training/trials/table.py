@@ -53,6 +53,7 @@ TABLE = {path.name: path for path in (
     FastPath(Fast.INDEXER_LOSS, attention.IndexerLossCase, conditions.triton_products, needs=(Fast.SPARSE_ATTENTION,)),
     FastPath(Fast.GROUPED_MM, experts.GroupedProductCase, conditions.grouped_mm),
     FastPath(Fast.TRITON_GROUPED_MM, experts.GroupedProductCase, conditions.triton, second_to=Fast.GROUPED_MM),
+    FastPath(Fast.BLOCKED_MM, experts.GroupedProductCase, conditions.blocked_mm, second_to=Fast.TRITON_GROUPED_MM),
     FastPath(Fast.PERMUTATION, experts.PermutationCase, conditions.triton),
     FastPath(Fast.CONVOLUTION, recurrent.ConvolvedCase, conditions.triton),  # type: ignore[type-abstract]
     FastPath(Fast.SCAN, recurrent.ScanCase, conditions.triton_products),
