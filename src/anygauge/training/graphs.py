@@ -42,6 +42,7 @@ def suits_graphs(job: Job, model: LanguageModel, loss: Loss) -> bool:
     parallel, config = job.parallel, model.config
     alone = model.mesh.world.size == job.launch.groups == 1
     needs_host = parallel.offload_optimizer or parallel.offload_activations or config.drops_out
+    needs_host = needs_host or job.train.log_layers_every is not None  # it chooses the steps that measure them
     can = "cuda_graphs" in model.supports and loss.capturable and config.capturable
     has_one_schedule = all(group.min_lr is None for group in job.optimizer.param_groups)
     can = can and has_one_schedule and OPTIMIZERS[job.optimizer.kind].capturable
@@ -73,29 +74,31 @@ class StaticStep:
 
     def __init__(self, bucket: Bucket, device: torch.device) -> None:
         size, examples = sum(bucket), len(bucket)
-        self._sections = [8 * size, 8 * size, 8 * size, 4 * (examples + 1), 4 * _NUMBERS]
+        self._sections = [8 * size, 8 * size, 8 * size, 4 * (examples + 1), 4 * size, 4 * _NUMBERS]
         self._buffer = torch.empty(sum(self._sections), dtype=torch.uint8, device=device)
-        tokens, positions, targets, offsets, numbers = self._parts(self._buffer)
+        tokens, positions, targets, offsets, sources, numbers = self._parts(self._buffer)
         trained_tokens, real_tokens, *rest = numbers
         absent: Any = None  # a layer that read the host's copy of the pack would bake it into the graph
         pack = Pack(tokens, positions, offsets, bucket, torch.arange(size, device=device), targets, absent, absent)
+        pack.extras["source"] = sources
         self.arguments: tuple[Any, ...] = (Batch([pack], trained_tokens, real_tokens), *rest)
 
     def fill(self, batch: Batch, lr: float, update: int, loss_scale: float) -> None:
         """With one copy. The padding lengthens the last example, so no real token sees it."""
         (pack,), pinned = batch.packs, kind_of(self._buffer.device).streams
         host = torch.empty(len(self._buffer), dtype=torch.uint8, pin_memory=pinned)
-        tokens, positions, targets, offsets, numbers = (part.numpy() for part in self._parts(host))
+        tokens, positions, targets, offsets, sources, numbers = (part.numpy() for part in self._parts(host))
         real, examples = len(pack.tokens), len(pack.lengths)
         tokens[:real], tokens[real:] = pack.whole.tokens, 0
         positions[:real], positions[real:] = pack.whole.positions, np.arange(len(tokens) - real) + pack.lengths[-1]
         targets[:real], targets[real:] = pack.whole.targets, UNTRAINED
         offsets[:examples], offsets[examples:] = pack.offsets.numpy()[:-1], len(tokens)
+        sources[:real], sources[real:] = pack.whole.by_token.get("source", 0), 0
         numbers[:] = batch.trained_tokens, batch.tokens, lr, update, loss_scale
         self._buffer.copy_(host, non_blocking=True)
 
     def _parts(self, buffer: torch.Tensor) -> list[Any]:
-        types = (torch.int64, torch.int64, torch.int64, torch.int32, torch.float32)
+        types = (torch.int64, torch.int64, torch.int64, torch.int32, torch.float32, torch.float32)
         return [part.view(dtype) for part, dtype in zip(buffer.split(self._sections), types, strict=True)]
 
 
