@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from anygauge.memory.backward_pass import BackwardPass, Memory
 from anygauge.memory.inventory import Stage
+from anygauge.memory.muon_costs import muon_costs
 from anygauge.memory.workload import SettledWorkload
 from anygauge.parallel.in_flight import Held, in_flight
 
@@ -18,7 +19,7 @@ def on_host(run: SettledWorkload) -> float:
     """What the fullest rank offloads."""
     most, copies = 0.0, 2 + run.optimizer_states  # with the weights and their gradients
     for rank, stages in run.inventory.distinct_ranks(run.layout).items():
-        state = activations = 0.0
+        state, activations = muon_costs(run, stages).other_states * run.offloads_optimizer, 0.0
         for stage in stages if run.offloads_optimizer else ():
             for each, times in run.units_of(stage):
                 state += times * (copies * each.gradient + each.gathered - each.fresh_gradient) / each.shards
@@ -41,7 +42,9 @@ class _Totals(NamedTuple):
 def _peaks(run: SettledWorkload, rank: int, stages: tuple[Stage, ...]) -> Iterator[Memory]:
     layout, totals = run.layout, [_totals(run, stage) for stage in stages]
     whole = _Totals(*map(sum, zip(*totals, strict=True)))
-    states = run.optimizer_states * whole.shard
+    muon = muon_costs(run, stages)
+    states = run.optimizer_states * whole.shard + muon.other_states * (not run.offloads_optimizer)
+    yield Memory(whole.own, whole.shard, states, 0, muon.buffers)
     links = sum(2 - stage.is_first - stage.is_last for stage in stages)
     # There is a buffer for all that a step receives. The looped schedules also hold what they send, to the step's end.
     buffers = links * run.rounds * run.tokens * run.stream * (1 if layout.schedule == "1f1b" else 2)
