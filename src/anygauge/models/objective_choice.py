@@ -24,6 +24,8 @@ def choose_objective(train: TrainSection, family: Family, pretrained: bool, lora
         ("balance_bias_rate", "this model's routers have no bias; train.balance_loss_weight needs none", not has_bias),
         ("balance_bias_rate", f"the biases are among {frozen}", lora or warms_up),
         ("balance_loss_weight", f"the routers are among {frozen}", warms_up),
+        ("z_loss_weight", f"the head and the layers are among {frozen}", warms_up),
+        ("loss", f"the head and the layers are among {frozen}", warms_up),
         ("router_z_loss_weight", "this model has no experts that our own decoder runs", not routings),
         ("router_z_loss_weight", f"the routers are among {frozen}", warms_up),
         ("sinkhorn_routing", "this model has no experts that our own decoder runs", not routings),
