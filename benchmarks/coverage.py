@@ -7,7 +7,8 @@ anygauge's own opinion of it. Each of these is one job, whatever it trains:
 
     Megatron        A shell script that starts a Python program named *train* or *tune* with Megatron's flags; a
                     model_config.yaml of Megatron's functional tests, but for those of inference; a file for --yaml-cfg
-    torchtitan      A TOML file with [model] and [training]; each public function of a config_registry.py
+    torchtitan      A TOML file with [model] and [training]; each public function without arguments in a
+                    config_registry.py
     LLaMA-Factory   A YAML file with model_name_or_path and stage; one with model and train_dataset (v1); a shell script
                     that passes --model_name_or_path and --stage
     TRL             A YAML file with model_name_or_path and dataset_name, datasets, dataset_mixer or dataset_mixture
@@ -38,6 +39,7 @@ from anygauge import loader
 from anygauge.job.errors import InputError
 
 VERDICTS = ("converts", "refused", "crashed", "unread")
+_HEADINGS = {"converts": "the jobs that convert with each change", "refused": "the jobs that each reason stops"}
 _TRAINING_PROGRAM = re.compile(r"(.*/)?\w*(train|tune)\w*\.py")
 _TRL_DATA = {"dataset_name", "datasets", "dataset_mixer", "dataset_mixture"}
 _NOT_A_REASON = re.compile(r"This job can't run|If they have no|The file was read|.*--ignore-unknown")
@@ -120,29 +122,29 @@ def _toml(path: Path) -> Iterator[Found]:
 
 def _registry(path: Path) -> Iterator[Found]:
     for node in ast.parse(path.read_bytes()).body:
-        if isinstance(node, ast.FunctionDef) and not node.name.startswith("_"):
+        if isinstance(node, ast.FunctionDef) and not node.name.startswith("_") and not node.args.args:
             flags = ("--module", str(path), "--config", node.name)
             yield Found("torchtitan Python", f"{path}:{node.name}", None, flags, "torchtitan")
 
 
 def judged(job: Found) -> tuple[str, list[str]]:
-    """The verdict, and the lines that say why."""
+    """The verdict, and the lines that say why, or that say what the conversion changed."""
     try:
-        loader.read(job.file, job.flags, job.dialect, False)
+        changes = loader.read(job.file, job.flags, job.dialect, False).changes
     except InputError as error:
         lines = [line.strip() for line in str(error).splitlines() if not _NOT_A_REASON.match(line)] or [str(error)]
         own = [line for line in lines if not re.search(rf"={UNKNOWN}.*: it should be a valid", line)]
         return ("refused", own) if own or job.file else ("unread", lines)
     except Exception:
         return "crashed", traceback.format_exc().splitlines()
-    return "converts", []
+    return "converts", list(changes)
 
 
 def _reason(line: str) -> str:
     """Without the job's own values, so that the same reason is counted together."""
     if line.startswith("Unknown key"):
         return "unknown keys"
-    return re.sub(r"^([\w.]+)=.*?: ", r"\1: ", line)[:110]
+    return re.sub(r"^([\w.]+)=.*?: ", r"\1: ", line)[:120]
 
 
 def main() -> int:
@@ -161,16 +163,17 @@ def main() -> int:
                 verdict, lines = judged(job)
                 for row in ((job.format, checkout.name), (job.format, "~all"), ("~all", "~all")):
                     counts[row][verdict] += 1
-                reasons[job.format].update(set(map(_reason, lines)) if verdict == "refused" else ())
+                reasons[job.format, verdict].update(set(map(_reason, lines)))
                 if options.list or verdict == "crashed":
                     print("\n    ".join([f"{verdict} {checkout.name}/{job.name}", *lines]))
     print(f"\n{'':56}{'share':>6}", *(f"{name:>9}" for name in VERDICTS))
     for (kind, checkout), count in sorted(counts.items()):
         share = count["converts"] / max(count.total() - count["unread"], 1)
         print(f"{kind.strip('~'):20}{checkout.strip('~'):36}{share:6.0%}", *(f"{count[name]:9}" for name in VERDICTS))
-    for kind, count in sorted(reasons.items()):
-        print(f"\n{kind}: the jobs that each reason stops. A job may have several")
-        print("\n".join(f"{jobs:5}  {reason}" for reason, jobs in count.most_common(options.reasons)))
+    for (kind, verdict), count in sorted(reasons.items()):
+        if verdict in _HEADINGS and options.reasons:
+            print(f"\n{kind}: {_HEADINGS[verdict]}")
+            print("\n".join(f"{jobs:5}  {reason}" for reason, jobs in count.most_common(options.reasons)))
     return int(counts["~all", "~all"]["crashed"] > 0)
 
 

@@ -8,10 +8,10 @@ from pydantic import PositiveFloat, PositiveInt
 
 from anygauge.data.readers.files import is_data_file
 from anygauge.dialects.reading import Reading
-from anygauge.dialects.rules import into, no_effect, refused, table
+from anygauge.dialects.rules import Table, into, no_effect, refused, table
 from anygauge.job.places import user_path
 
-_OF_RAW_ROWS = {
+_OF_RAW_ROWS: Table = {
     "handler_name": into("data.mode", str),
     "prompt_type": into("data.template", str),
     "prompt_type_path": into("data.template", str),
@@ -131,7 +131,7 @@ def _raw_rows(reading: Reading, method: str) -> None:
     settings = reading.settings
     if reading["handler_name"]:
         reading.choose("handler_name", _HANDLERS[method])
-    reading.change("data_path", "a row of seq_length tokens or more is cut, where MindSpeed may leave it out")
+    settings["data.drop_long_rows"] = not reading["neat_pack"]
     try:
         names = json.loads(reading["map_keys"] or "{}")
         settings["data.columns"] = {_COLUMNS[theirs]: column or None for theirs, column in names.items()} or None

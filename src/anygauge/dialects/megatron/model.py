@@ -84,9 +84,9 @@ def translate(reading: Reading) -> None:
         source, config = families.nearest(options, overridden)
     _clear_config(reading)
     reading.settings |= {"model.source": source, "model.init": "random"}
-    reading.settings |= {_CONFIG + key: value for key, value in config.items() if value is not None}
     if source == "gemma2":  # its caps and its window are on by default, and a dotted key can't be set to null
         reading.settings["model.overrides"] = {key: None for key, value in config.items() if value is None}
+    reading.settings |= {_CONFIG + key: value for key, value in config.items()}
     return None
 
 

@@ -22,7 +22,7 @@ def refuse_them(reading: Reading) -> None:
     if reading.found.has_file:  # a file lists every key, and only pretrain_gpt.py reads one
         return
     for key, verdict in list(reading.found.verdicts.items()):
-        if verdict.detail in (rule.detail for rule in KEYS.values()):
+        if verdict.detail.removeprefix("it is for ") in _OWN_FLAGS:
             reading.refuse(key, f"{verdict.detail}, and only pretrain_gpt.py's jobs are supported")
     name = PurePath(reading["vocab_file"] or "vocab.json").name.lower()
     is_gpt2s = reading.has("merge_file") or (name.endswith(".json") and "bert" not in name)

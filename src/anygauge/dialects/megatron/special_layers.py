@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from anygauge.dialects.megatron.layer_patterns import listed
 from anygauge.dialects.reading import Reading
-from anygauge.dialects.rules import Renamed, changed, into, no_effect, plain, refused, table
+from anygauge.dialects.rules import Renamed, Table, changed, into, no_effect, plain, refused, table
 
 _CONFIG = "model.overrides."
 
@@ -63,7 +63,7 @@ KEYS = table(
     changed("the indexer's norm has an epsilon of 1e-6", "dsa_indexer_k_norm_epsilon", 1e-6),
 )
 # They say how the indexer learns, so they count even where the model comes from elsewhere.
-INDEXER_LOSS = {
+INDEXER_LOSS: Table = {
     "indexer_loss_coeff": into("train.indexer", NonNegativeFloat, 1.0),
     "dsa_indexer_loss_coeff": into("train.indexer", NonNegativeFloat, 0.0),
     "dsa_indexer_use_sparse_loss": into("train.indexer", bool, False),

@@ -1,4 +1,4 @@
-"""torchtitan 0.2 and its port to Ascend, torchtitan-npu: a TOML file, and dotted flags that win over it."""
+"""torchtitan and torchtitan-npu: a TOML file, or `--module` and `--config`; and dotted flags that win over either."""
 
 from anygauge.dialects.dialect import Dialect
 from anygauge.dialects.reading import Reading
@@ -6,6 +6,7 @@ from anygauge.dialects.torchtitan.data import read_data
 from anygauge.dialects.torchtitan.keys import KEYS
 from anygauge.dialects.torchtitan.layout import read_layout
 from anygauge.dialects.torchtitan.model import read_model
+from anygauge.dialects.torchtitan.python_config import with_named_config
 from anygauge.dialects.torchtitan.training import read_training
 
 
@@ -16,4 +17,4 @@ def _translate(reading: Reading) -> None:
     read_training(reading)
 
 
-DIALECT = Dialect("torchtitan", KEYS, _translate, file_flag="job.config_file")
+DIALECT = Dialect("torchtitan", KEYS, _translate, file_flag="job.config_file", with_named=with_named_config)

@@ -3,6 +3,7 @@
 import glob
 import math
 import os
+from typing import Any
 
 from anygauge.dialects.reading import Reading
 from anygauge.dialects.torchtitan.flavours import Flavour
@@ -33,7 +34,9 @@ def read_data(reading: Reading, flavour: Flavour | None, data_ranks: int) -> Non
         "data.add_bos": True,
         "data.attend_across_documents": not (flavour and flavour.masks_documents),
     }
-    if data_ranks > 1:
+    if reading["version"] == "2026-08":
+        _read_grain(reading)
+    if data_ranks > 1 and not reading.settings["data.shuffle"]:
         reading.change("the order of the text", "it is torchtitan's on one rank. There, each rank reads its own part")
     if not reading["validation.enable"]:
         return reading.pass_over("validation is off", *keys_in("validation."))
@@ -41,24 +44,56 @@ def read_data(reading: Reading, flavour: Flavour | None, data_ranks: int) -> Non
         "data.val": _source(reading, "validation", "data.val", None),
         "train.eval_every": reading["validation.freq"],
     }
-    if (same := reading.settings["data.val"]) and same == reading.settings["data.train"]:
+    if isinstance(same := reading.settings["data.val"], str) and same == reading.settings["data.train"]:
         # Held-out files are left out of a folder, but not of a list.
         files = [file for kind in _FILE_KINDS for file in glob.glob(f"{glob.escape(same)}/{kind}")]  # noqa: PTH207
         reading.settings["data.train"] = sorted(files) or same
-    if reading["validation.seq_len"] != seq_len:
+    if reading["version"]:  # a rank then validates on as many windows as it trains on at once
+        rows = (reading["training.num_tokens_per_microbatch_per_dp_rank"] or 0) // seq_len
+        usual = 16_384 // seq_len if reading["version"] == "2026-08" else 8
+        rows = rows or (reading["training.local_batch_size"] if reading.has("training.local_batch_size") else usual)
+    else:
+        rows = reading["validation.local_batch_size"]
+    if not reading["version"] and reading["validation.seq_len"] != seq_len:
         reading.change("validation.seq_len", f"held-out windows are as long as those of training, {seq_len} tokens")
-    if (windows := reading["validation.steps"] * reading["validation.local_batch_size"] * data_ranks) > 0:
+    if (windows := reading["validation.steps"] * rows * data_ranks) > 0:
         reading.settings["train.eval_batches"] = batches = -(-windows // batch)
         if windows % batch:
             reading.change("validation.steps", f"{batches * batch} windows, not {windows}, to make whole batches")
     return None
 
 
-def _source(reading: Reading, section: str, native: str, tokens: int | None) -> str | None:
+def _read_grain(reading: Reading) -> None:
+    """torchtitan's loader from August 2026 on shifts each document by itself, and then joins them."""
+    settings, columns = reading.settings, reading["dataloader.columns"] or {"text": "text"}
+    settings |= {"data.shuffle": reading["dataloader.shuffle"], "data.attend_across_documents": False}
+    is_text = isinstance(columns, dict) and "text" in columns
+    if not isinstance(columns, dict) and not reading.overridden("data.train"):
+        reading.refuse("dataloader.columns", "it does more than pick fields. Save the rows, and set data.train")
+    elif not reading.overridden("data.train"):
+        settings["data.columns"] = columns
+    if is_text and reading.choose("dataloader.packing", {"ConcatThenSplitPackingConfig": True}):
+        settings |= {"data.windows_overlap": True, "data.predict_across_documents": False}
+        reading.change("dataloader.packing", "a document's EOS takes a place too, and each window's end cuts documents")
+    elif not is_text and reading.choose("dataloader.packing", {"FirstFitPackingConfig": True}):
+        settings |= {
+            "data.mode": "packs",
+            "data.windows_overlap": None,
+            "data.add_bos": None,
+            "data.drop_long_rows": True,
+        }
+        how = "rows are packed our own way, and the template alone adds BOS or EOS"
+        reading.change("dataloader.packing", how)
+
+
+def _source(reading: Reading, section: str, native: str, tokens: int | None) -> Any:
     name, given_path = f"{section}.dataset", f"{section}.dataset_path"
+    own = "dataloader.source" if section == "training" else "validator.dataloader.source"
     if reading.overridden(native):
-        reading.pass_over(f"{native} overrides it", name, given_path)
+        reading.pass_over(f"{native} overrides it", name, given_path, own)
         return None
+    if reading[own] and not reading.has(name):
+        return reading[own]
     usual_path, split = reading.choose(name, _DATA_SETS) or (None, None)
     path: str | None = reading[given_path] or usual_path
     if not path or not split or (os.path.isdir(path) and not os.path.isdir(f"{path}/en")):  # noqa: PTH112 (Path raises on a long name)

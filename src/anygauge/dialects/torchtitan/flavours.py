@@ -10,10 +10,11 @@ class Flavour:
     config: dict[str, Any]
     masks_documents: bool = False
     mscale: float | None = None  # DeepSeek's, for YaRN
+    init_style: str = "torchtitan"
 
     @property
     def has_experts(self) -> bool:
-        return "moe_intermediate_size" in self.config
+        return not self.config.keys().isdisjoint(("moe_intermediate_size", "num_local_experts"))
 
     @property
     def is_deepseek(self) -> bool:
@@ -119,3 +120,28 @@ FLAVOURS = {
     "simple_fsdp.llama3": _LLAMA3,
     "simple_fsdp.deepseek_v3": _DEEPSEEK_V3,
 }
+
+
+def _gpt_oss(*sizes: int, experts: int) -> Flavour:
+    return _grouped("gpt_oss", *sizes, 64, 8, num_local_experts=experts)
+
+
+# From June 2026 on. No token then sees another document, and Qwen3's new weights are drawn otherwise.
+_LATER = {
+    "llama3": _LLAMA3
+    | {
+        "1B": _grouped("llama", 128_256, 2048, 8192, 16, 32, 8, tie_word_embeddings=True, **_LLAMA),
+        "3B": _grouped("llama", 128_256, 3072, 8192, 28, 24, 8, tie_word_embeddings=True, **_LLAMA),
+    },
+    "qwen3": {
+        name: replace(each, init_style="megatron" if each.has_experts else "transformers")
+        for name, each in (_QWEN3 | {"debugmodel_non_fused_qkv": _QWEN3["debugmodel"]}).items()
+    },
+    "deepseek_v3": _DEEPSEEK_V3,
+    "gpt_oss": {
+        "debugmodel": _gpt_oss(2048, 256, 2880, 4, experts=8),
+        "20b": _gpt_oss(201_088, 2880, 2880, 24, experts=32),
+        "120b": _gpt_oss(201_088, 2880, 2880, 36, experts=128),
+    },
+}
+LATER_FLAVOURS = {model: {name: _masked(each) for name, each in own.items()} for model, own in _LATER.items()}

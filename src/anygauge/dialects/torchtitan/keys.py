@@ -1,6 +1,6 @@
-"""Every key of torchtitan 0.1 to 0.2.2 and of torchtitan-npu, with the defaults of 0.2.2."""
+"""Every key of torchtitan from 0.1 to August 2026 and of torchtitan-npu, with the defaults of 0.2.2."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
@@ -89,6 +89,62 @@ _MAPPED: Table = {
     "comm.mode": into("whether this is a dry run", str, "default"),
 }
 
+# Those that came with the Python configs. Some are no keys of torchtitan's, and stand for a class or a function there.
+_OF_PYTHON_CONFIGS = table(
+    {
+        "version": into("the flavours and the windows, as torchtitan had them then", str),
+        "model_spec.attn_backend": into("data.attend_across_documents", str),
+        "training.num_tokens_per_microbatch_per_dp_rank": into("train.batch_size", _Count),
+        "training.num_tokens_per_train_step": into("train.batch_size", _CountOrOpen, -1),
+        "parallelism.num_pp_microbatches": into("train.batch_size", _Count, 1),
+        "parallelism.enable_sequence_parallel": into("parallel.sequence", bool, True),
+        "dataloader.shuffle": into("data.shuffle", bool, True),
+        "dataloader.packing": into("data.mode", str, "ConcatThenSplitPackingConfig"),
+        "dataloader.source": into("data.train", Any),
+        "dataloader.columns": into("data.columns", Any),
+        "validator.dataloader.source": into("data.val", Any),
+        "optimizer.param_groups": into("optimizer.param_groups", list[str]),
+        "override.imports": into("nothing", list[str], ()),
+    },
+    refused("this loss", "loss", "CrossEntropyLoss", "MTPLoss"),
+    refused("this tokenizer", "tokenizer", "HuggingFaceTokenizer"),
+    refused("dropping tokens", "model_spec.non_blocking_capacity_factor", 1),
+    refused("a model that is changed in Python", "model_spec.model"),
+    changed("the data starts again at its end", "dataloader.repeat dataloader.infinite", True),
+    no_effect("the order of shuffled data is ours", "dataloader.seed dataloader.streaming_shuffle_buffer_size"),
+    no_effect("held-out data is read like that for training", "validator.dataloader.*"),
+    no_effect(
+        "the kernels and the communication are ours",
+        "model_spec.moe_comm_backend model_spec.tp_gemm_backend loss.global_vocab_size training.disable_cuda_graphs "
+        + _in("parallelism", "spmd_backend enable_fsdp_symm_mem context_parallel_ptrr_mask_key")
+        + " compile.* debug.spmd_typechecking debug.detect_anomaly debug.batch_invariant",
+    ),
+    no_effect(
+        "it is about logs and traces",
+        "debug.print_config debug.save_config_file debug.enable_structured_logging profiler.*",
+    ),
+    no_effect("the text is tokenized once, ahead", "dataloader.num_prefetch_batches dataloader.read_options"),
+)
+_GROUP = "optimizer.param_groups.0.optimizer_kwargs"
+_NEWER_NAMES = {
+    "hf_assets_path": "model.hf_assets_path",
+    "dump_folder": "job.dump_folder",
+    "model_spec.name": "model.name",
+    "model_spec.flavor": "model.flavor",
+    "model_spec.converters": "model.converters",
+    "model_spec.num_mtp_layers": "training.num_mtp_modules",
+    "loss.mtp_scale": "training.mtp_loss_weight",
+    "training.max_context_length": "training.seq_len",
+    **{f"{_GROUP}.{name}": f"optimizer.{name}" for name in ("lr", "eps", "weight_decay")},
+    **{f"dataloader.{name}": f"training.{name}" for name in ("dataset", "dataset_path")},
+    **{f"validator.dataloader.{name}": f"validation.{name}" for name in ("dataset", "dataset_path")},
+    **{f"validator.{name}": f"validation.{name}" for name in ("enable", "freq", "steps")},
+    **{
+        f"profiler.{name}": f"profiling.{name}"
+        for name in ("enable_profiling", "profile_freq", "enable_memory_snapshot")
+    },
+}
+
 _OLDER_NAMES = {
     "lr_scheduler.lr_min": "lr_scheduler.min_lr_factor",
     "checkpoint.enable_checkpoint": "checkpoint.enable",
@@ -106,7 +162,8 @@ _LOADER = _in("dataloader", "num_workers persistent_workers pin_memory prefetch_
 
 KEYS = table(
     _MAPPED,
-    {old: Renamed(new) for old, new in _OLDER_NAMES.items()},
+    _OF_PYTHON_CONFIGS,
+    {other: Renamed(usual) for other, usual in (_OLDER_NAMES | _NEWER_NAMES).items()},
     refused("forced routing", "debug.moe_force_load_balance"),
     refused("LocalSGD or DiLoCo", "fault_tolerance.semi_sync_method"),
     refused("a seed checkpoint, which no layout needs here,", "checkpoint.create_seed_checkpoint"),
@@ -184,7 +241,9 @@ KEYS = table(
         "training.gc_freq training.gc_debug training.torch_npu_memory_ratio memory_estimation.disable_fake_mode "
         + _in("optimizer", "swap_optimizer_times virtual_optimizer_size"),
     ),
-    no_effect("the text is tokenized once, ahead", f"{_in('training', _LOADER)} {_in('validation', _LOADER)}"),
+    no_effect(
+        "the text is tokenized once, ahead", f"{_in('training', _LOADER)} {_in('validation', _LOADER)} {_LOADER}"
+    ),
     no_effect("model.converters turns FP8 on, which has one recipe here", "quantize.* float8.* mx.*"),
     no_effect(
         "only Muon reads it",

@@ -19,6 +19,7 @@ _SCHEDULES = {  # the nearest of ours, and the stages that each rank has by defa
     "ZBVZeroBubble": ("zero_bubble", 2),
     "DualPipeV": ("zero_bubble", 2),
 }
+_RANK_TOKENS, _STEP_TOKENS = "training.num_tokens_per_microbatch_per_dp_rank", "training.num_tokens_per_train_step"
 _PIPELINE = "parallelism.pipeline_parallel_"
 _PARTS = "parallelism.module_fqns_per_model_part"
 _SPLITS = ("split_points", "layers_per_stage", "first_stage_less_layers", "last_stage_less_layers")
@@ -40,7 +41,7 @@ def read_layout(reading: Reading, flavour: Flavour | None) -> int:
         "parallel.replicate": replicate if replicate > 1 else None,
         "parallel.shard": shard if shard > 0 else None,
         "parallel.tensor": tensor,
-        "parallel.sequence": tensor > 1,
+        "parallel.sequence": tensor > 1 and reading["parallelism.enable_sequence_parallel"],
         "parallel.ulysses" if reading["parallelism.enable_custom_context_parallel"] else "parallel.ring": context,
         "parallel.pipeline": pipeline,
         "parallel.expert": expert,
@@ -55,6 +56,11 @@ def read_layout(reading: Reading, flavour: Flavour | None) -> int:
     data_ranks = in_group * _read_groups(reading)
 
     local, whole = reading["training.local_batch_size"], reading["training.global_batch_size"]
+    if reading[_RANK_TOKENS] or (reading["version"] == "2026-08" and not reading.has("training.local_batch_size")):
+        micro_batches = reading["parallelism.num_pp_microbatches"] if pipeline > 1 else 1
+        local = _windows(reading, _RANK_TOKENS, (reading[_RANK_TOKENS] or 16_384) * micro_batches)
+    if reading[_STEP_TOKENS] > 0:
+        whole = _windows(reading, _STEP_TOKENS, reading[_STEP_TOKENS])
     if whole >= 0:
         reading.settings["train.batch_size"] = whole
         reading.pass_over("training.global_batch_size is set, and micro-batches are ours", "training.local_batch_size")
@@ -63,6 +69,13 @@ def read_layout(reading: Reading, flavour: Flavour | None) -> int:
     else:
         reading.batch_by_ranks(local, data_ranks)
     return int(data_ranks)
+
+
+def _windows(reading: Reading, key: str, tokens: int) -> int:
+    count, rest = divmod(tokens, int(reading["training.seq_len"]))
+    if rest and not reading.overridden("train.batch_size"):
+        reading.refuse(key, "it must be a multiple of training.max_context_length")
+    return count
 
 
 def _read_dry_run(reading: Reading) -> None:

@@ -1,19 +1,28 @@
 """The model, and the weights that it starts from."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from anygauge.dialects.reading import Reading
 from anygauge.dialects.rules import OUR_FP8
-from anygauge.dialects.torchtitan.flavours import FLAVOURS, Flavour
+from anygauge.dialects.torchtitan.flavours import FLAVOURS, LATER_FLAVOURS, Flavour
 from anygauge.models.source import presets
 
 _FASTER_KERNELS = """npu_rms_norm npu_rope npu_permute npu_gmm npu_dsa npu_fusion_attention npu_expert_parallel
 npu_bypass_triton_codegen""".split()  # noqa: SIM905
-_FLOAT8 = ("quantize.linear.float8", "float8")
+_FLOAT8 = ("quantize.linear.float8", "float8", "Float8LinearConverter", "Float8GroupedExpertsConverter")
 _NOT_SIZES = ("architectures", "model_type", "bos_token_id", "eos_token_id", "max_position_embeddings")
 _UNSCALED_POSITIONS = 4096
 _BIAS_RATE = 1e-3
+_MASKING = {"flex": True, "flex_flash": True, "varlen": True}
+# Qwen3's mixture as a `gpt`, whose routers can have a bias.
+_QWEN_AS_GPT = {
+    **dict.fromkeys(("attention_bias", "mlp_bias"), False),
+    **{"norm_type": "rms_norm", "norm_eps": 1e-6, "qk_norm": True, "hidden_act": "silu"},
+    **{"position_embedding_type": "rope", "max_position_embeddings": 40_960},
+    **{"num_experts_per_tok": 8, "expert_bias": True},
+}
 
 
 def read_model(reading: Reading) -> Flavour | None:
@@ -24,17 +33,38 @@ def read_model(reading: Reading) -> Flavour | None:
     flavour, config = None, dict[str, Any]()
     if reading.overridden("model.source"):
         reading.pass_over("model.source overrides it", "model.name", "model.flavor", "checkpoint.initial_load_path")
-    elif (flavours := reading.choose("model.name", FLAVOURS)) and (flavour := reading.choose("model.flavor", flavours)):
+    elif flavour := _flavour(reading, bool(weights)):
         reading.settings["model.source"] = weights or flavour.preset
-        config = _config(flavour, reading["training.seq_len"], in_full=bool(weights))
+        always_scaled = reading["version"] == "2026-08"
+        config = _config(flavour, always_scaled or reading["training.seq_len"] > _UNSCALED_POSITIONS, bool(weights))
     if reading.native("model.init") == "random":
-        config["init_style"] = "torchtitan"
+        config["init_style"] = flavour.init_style if flavour else "torchtitan"
         reading.change("new weights", "they have torchtitan's distributions, but not its random numbers")
     reading.settings["model.overrides"] = config | _predictors(reading)
     _read_converters(reading)
     _read_balancing(reading, flavour)
     if flavour and flavour.preset == "deepseek_v3":
         reading.change("the two latent norms", "their epsilon is the published model's 1e-6, not 1e-5")
+    return flavour
+
+
+def _is_later(reading: Reading) -> bool:
+    return reading["version"] in ("2026-06", "2026-08")
+
+
+def _flavour(reading: Reading, is_loaded: bool) -> Flavour | None:
+    if reading["version"] in ("2026-02", "2026-06"):
+        then = "August 2026, but for YaRN" if _is_later(reading) else "0.2.2"
+        reading.change("version", f"the config does not say its version. Its model is read as that of {then}")
+    flavours = reading.choose("model.name", LATER_FLAVOURS if _is_later(reading) else FLAVOURS)
+    if not (flavours and (flavour := reading.choose("model.flavor", flavours))):
+        return None
+    if reading["model_spec.attn_backend"]:
+        masks = reading.choose("model_spec.attn_backend", _MASKING | ({} if _is_later(reading) else {"sdpa": False}))
+        flavour = replace(flavour, masks_documents=bool(masks))
+    if _is_later(reading) and flavour.preset == "qwen3_moe" and not is_loaded:
+        reading.change("model.flavor", "it is saved as a `gpt`, since Qwen3's routers have no bias to balance by")
+        return replace(flavour, preset="gpt", config=flavour.config | _QWEN_AS_GPT)
     return flavour
 
 
@@ -53,13 +83,15 @@ def _initial_weights(reading: Reading, assets: str) -> str | None:
     return None
 
 
-def _config(flavour: Flavour, seq_len: int, in_full: bool) -> dict[str, Any]:
+def _config(flavour: Flavour, is_scaled: bool, in_full: bool) -> dict[str, Any]:
     """What differs from the preset; or every size, since torchtitan never reads the config beside loaded weights."""
     preset = json.loads(presets()[flavour.preset].read_text())
     config = preset | flavour.config
     if flavour.is_deepseek:
         yarn = preset["rope_scaling"] | {"mscale": flavour.mscale, "mscale_all_dim": flavour.mscale}
-        config["rope_scaling"] = yarn if seq_len > _UNSCALED_POSITIONS else None
+        config["rope_scaling"] = yarn if is_scaled else None
+    if in_full and flavour.preset == "gpt_oss":  # its own YaRN stays
+        return flavour.config.copy()
     if in_full:
         return {"rope_scaling": None} | {key: value for key, value in config.items() if key not in _NOT_SIZES}
     return {key: value for key, value in config.items() if key not in preset or value != preset[key]}
@@ -83,6 +115,10 @@ def asks_for_fp8(reading: Reading) -> bool:
 
 
 def _read_converters(reading: Reading) -> None:
+    if not all(name.startswith("torchtitan.overrides.") for name in reading["override.imports"]):
+        reading.refuse("override.imports", "no code is imported, and only torchtitan's own are known to be kernels")
+    else:
+        reading.pass_over("the kernels are our own", "override.imports")
     if others := [name for name in reading["model.converters"] if name not in (*_FASTER_KERNELS, *_FLOAT8)]:
         reading.refuse(
             "model.converters",
@@ -100,6 +136,11 @@ def _read_balancing(reading: Reading, flavour: Flavour | None) -> None:
     lora = any(key.startswith("lora") for key in reading.around.overrides)
     if not flavour.has_experts:
         reading.pass_over("this model has no experts", "debug.moe_force_load_balance")
+    elif flavour.preset == "gpt":
+        return
+    elif _is_later(reading) and not flavour.is_deepseek and not reading.overridden("train.balance_loss_weight"):
+        why = "torchtitan balances its experts by a bias, which this model lacks here"
+        reading.refuse("model.name", f"{why}. Set train.balance_loss_weight, to 0.001 for a loss in its place, or to 0")
     elif not flavour.is_deepseek:  # torchtitan gives Qwen3's routers a bias, and never moves it
         reading.settings["train.balance_loss_weight"] = 0.0
     elif reading.native("model.init") == "pretrained" and not lora:

@@ -25,6 +25,12 @@ def read_training(reading: Reading) -> None:
 def _read_optimizer(reading: Reading) -> None:
     if reading.choose("optimizer.name", {"AdamW": False, "Adam": True}) and reading["optimizer.weight_decay"]:
         reading.refuse("optimizer.name", "Adam's L2 penalty is not supported. Use AdamW, or no weight decay")
+    if reading.overridden("optimizer.param_groups"):
+        reading.pass_over("our own groups override them", "optimizer.param_groups")
+    elif reading["optimizer.param_groups"]:
+        reading.refuse(
+            "optimizer.param_groups", "our tensors have other names. Write them as optimizer.param_groups=..."
+        )
     reading.settings["optimizer.betas"] = [reading["optimizer.beta1"], reading["optimizer.beta2"]]
     reading.settings["optimizer.decay_norms"] = True
     if reading["optimizer.early_step_in_backward"]:

@@ -1,0 +1,170 @@
+"""torchtitan's Python configs: the named ones, and a user's file, which is read and never run."""
+
+import shlex
+
+import pytest
+import support
+
+import anygauge
+from anygauge import InputError, load_job
+from anygauge.dialects.torchtitan.named_configs import NAMED
+from anygauge.models.spec import ModelSpec
+
+IMPORTS = """\
+import os
+from dataclasses import replace
+from torchtitan.components.data import *
+from torchtitan.components.data import ConcatThenSplitPackingConfig, FirstFitPackingConfig, GrainDataLoader
+from torchtitan.components.data import IndexedJsonlSource, SingleDatasetConfig
+from torchtitan.components.optimizer import OptimizersContainer, default_adamw
+from torchtitan.config import TrainingConfig
+from torchtitan.hf_datasets.text_datasets import ChatProcessor, HuggingFaceTextDataLoader, TextProcessor
+from torchtitan.models.llama3 import model_registry
+from torchtitan.models.llama3.config_registry import llama3_8b, llama3_debugmodel
+from torchtitan.trainer import Trainer
+"""
+
+
+def flags(line):
+    return load_job(None, shlex.split(line), dialect="torchtitan")
+
+
+@pytest.fixture
+def own(tmp_path, monkeypatch):
+    """The job of a function with these lines, which start from `c`."""
+    monkeypatch.chdir(tmp_path)
+
+    def job(*lines, more="", top=""):
+        body = "".join(f"    {line}\n" for line in ("c = llama3_8b()", *lines, "return c"))
+        (tmp_path / "mine.py").write_text(f"{IMPORTS}{top}\ndef job():\n{body}")
+        return flags(f"--module mine --config job {more}")
+
+    return job
+
+
+def test_every_named_config_is_a_model():
+    for module, configs in NAMED.items():
+        for name in configs:
+            job = flags(f"--module {module} --config {name} train.balance_loss_weight=0 model.tokenizer=null")
+            assert ModelSpec.find(job.model, None).config.depth >= 4, name
+
+
+def test_a_named_config_has_its_values_and_takes_flags():
+    named = "--module llama3 --config llama3_8b launch.procs=4"
+    job = flags(named)
+    assert (job.train.batch_size, job.data.seq_len, job.train.steps, job.optimizer.lr) == (4, 8192, 1000, 3e-4)
+    assert (job.data.attend_across_documents, job.data.predict_across_documents, job.data.shuffle) == (
+        False,
+        False,
+        True,
+    )
+    job = flags(f"{named} --optimizer.param-groups.0.optimizer-kwargs.lr 1e-3 activation-checkpoint:none")
+    assert job.optimizer.lr == 1e-3
+    # A step keeps its tokens under today's flag, and its rows under the earlier one.
+    assert flags(f"{named} --training.max-context-length 2048").train.batch_size == 16
+    assert flags(f"{named} --training.seq_len 2048").train.batch_size == 4
+    assert flags(f"{named} --training.num_tokens_per_train_step 81920").train.batch_size == 10
+    pipeline = "--parallelism.pipeline_parallel_degree 2 --parallelism.num_pp_microbatches 6"
+    assert flags(f"{named} {pipeline}").train.batch_size == 12
+
+
+def test_later_routers_are_balanced_by_a_bias():
+    job = flags("--module qwen3 --config qwen3_moe_debug model.tokenizer=null")
+    routing = ModelSpec.find(job.model, None).config.layers[0][1].config.routing
+    assert (routing.has_bias, job.train.balance_loss_weight) == (True, None)
+    with pytest.raises(InputError, match=r"Set train\.balance_loss_weight"):
+        flags("--module gpt_oss --config gpt_oss_20b")
+
+
+def test_a_users_file_is_worked_out(own):
+    helper = "def longer(config, times=2):\n    config.training.steps *= times\n"
+    job = own(
+        "longer(c, times=3)",
+        "c.optimizer = default_adamw(lr=2**-10, weight_decay=0.0)",
+        "c.training = replace(c.training, max_context_length=LENGTH // 2)",
+        "if LENGTH == 1:",
+        "    c.training.steps = 1",
+        "c.checkpoint.enable = True",
+        "c.metrics.save_tb_folder = os.environ['NOT_NEEDED']",
+        top=f"LENGTH = 4 * 1024\n{helper}",
+    )
+    assert (job.train.steps, job.data.seq_len, job.train.batch_size, job.checkpoint.every) == (3000, 2048, 4, 500)
+    assert (job.optimizer.lr, job.optimizer.weight_decay, job.optimizer.betas) == (2**-10, 0, (0.9, 0.95))
+
+
+def test_a_file_of_the_first_months_means_what_its_toml_did(own):
+    sections = "optimizer=OptimizersContainer.Config(lr=1e-4), training=TrainingConfig(local_batch_size=3, seq_len=64)"
+    loader = "dataloader=HuggingFaceTextDataLoader.Config(dataset='c4_test')"
+    job = own(f"c = Trainer.Config(model_spec=model_registry('8B'), {sections}, {loader})")
+    assert job == flags("--model.flavor 8B --optimizer.lr 1e-4 --training.local_batch_size 3 --training.seq_len 64")
+
+
+def test_a_checkouts_own_file_wins_over_the_named_config(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "torchtitan/models/llama3").mkdir(parents=True)
+    text = "from torchtitan.trainer import Trainer\nfrom . import model_registry\n"
+    (folder / "config_registry.py").write_text(
+        f"{text}def llama3_8b():\n    return Trainer.Config(model_spec=model_registry('70B'))"
+    )
+    assert flags("--module llama3 --config llama3_8b").model.source == "llama3_70b"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("open('ran', 'w')", "line 15: a config is read and never run"),
+        ("c.training.steps = open('ran', 'w').write('')", "training.steps is not known"),
+        ("c.training.steps = int(os.environ['STEPS'])", "Give it as --training.steps"),
+        ("c.model_spec.model.dim = 64", "model_spec.model"),
+        ("c.training.stepz = 3", "Unknown key training.stepz"),
+        ("c.loss = os.MyLoss.Config()", "this loss"),
+        ("c.override.imports.append('mine.attention')", "no code is imported"),
+        ("c.training.num_tokens_per_train_step = 100", "a multiple"),
+        ("c.training.steps = 9**9**9", "Can't work out"),
+        ("c.training.steps = 1 // 0", "Can't work out"),
+        ("c = job()", "Can't work out"),
+        ("c = 3", "Only those of torchtitan's Trainer"),
+        ("def (", "as Python"),
+    ],
+)
+def test_what_only_running_would_tell_is_refused(line, message, own, tmp_path):
+    with pytest.raises(InputError, match=message):
+        own(line)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_flag_stands_in_for_what_is_not_known(own):
+    assert own("c.training.steps = int(os.environ['STEPS'])", more="--training.steps 7").train.steps == 7
+
+
+def test_a_value_that_doubles_again_and_again_is_given_up(own):
+    with pytest.raises(InputError, match="too many steps"):
+        own("x = [1]", *["x = [x, x]"] * 60, "c.compile.components = x")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--module llama3", "go together"),
+        ("--module flux --config flux_dev", "none of torchtitan's that is supported"),
+        ("--module llama3 --config llama3_8B", "Did you mean llama3_8b"),
+    ],
+)
+def test_a_wrong_name_is_told(line, message):
+    with pytest.raises(InputError, match=message):
+        flags(line)
+
+
+def test_a_config_that_picks_fields_of_its_rows_trains(own, model_folder, tmp_path):
+    support.write_rows(tmp_path / "rows.jsonl", [{"q": word, "a": f"{word} stone"} for word in support.WORDS])
+    turns = "[{'role': 'user', 'content': row['q']}, {'role': 'assistant', 'content': row['a']}]"
+    source = "source=IndexedJsonlSource.Config(patterns=('rows.jsonl',))"
+    job = own(
+        f"rows = SingleDatasetConfig({source}, processor=ChatProcessor.Config(messages_fn=chat))",
+        "c.dataloader = GrainDataLoader.Config(dataset=FirstFitPackingConfig(dataset=rows))",
+        "c.training = TrainingConfig(num_tokens_per_microbatch_per_dp_rank=128, max_context_length=64, steps=3)",
+        top=f"def chat(row):\n    return {turns}\n",
+        more=f"--hf_assets_path {model_folder()} model.source={model_folder()} launch.device=cpu",
+    )
+    assert (job.data.mode, job.data.columns) == ("packs", {"instruction": "q", "output": "a"})
+    assert anygauge.train(job, quiet=True).steps == 3
