@@ -29,7 +29,6 @@ LOSSES: dict[str, Callable[[Job, ModelSpec], Loss]] = {
 
 def choose_loss(job: Job, spec: ModelSpec, on_pairs: bool = False) -> Loss:
     """Under `auto`, the data decides."""
-    job = job if isinstance(job, Job) else Job.model_construct(train=job)
     method = job.train.method
     loss = LOSSES[("dpo" if on_pairs else "sft") if method == "auto" else method](job, spec)
     if on_pairs and loss.examples == "any":

@@ -30,7 +30,7 @@ def score_answers(
             values = result()
         except (Exception, SystemExit) as error:  # the user's code raises any type
             where = _culprit(rewards[name], answers, scoring)
-            raise RunError(f"The reward {name} failed {where}: {described(error)}.") from None
+            raise RunError(f"The reward {name} failed {where}: {described(_from_the_call(error))}.") from None
         scores[:, column] = _numbers(name, values, answers)
     return scores
 
@@ -68,6 +68,15 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
+
+
+def _from_the_call(error: BaseException) -> BaseException:
+    """With its traceback cut to start at our last frame, so that the next one is the user's."""
+    place = last = error.__traceback__
+    while place is not None:
+        last = place if place.tb_frame.f_globals.get("__package__") == __package__ else last
+        place = place.tb_next
+    return error.with_traceback(last)
 
 
 def _culprit(reward: Reward, answers: Sequence[SampledAnswer], scoring: Scoring) -> str:

@@ -49,6 +49,7 @@ class Chat:
         except RowError as error:
             raise InputError(f"Can't read the tools: {error}.") from None
         saved = SavedModel.find(os.fspath(run))
+        saved.check_writes_text()
         self._template = saved.template()
         self._tokenizer = self._template.tokenizer
         if (system or tools) and self._tokenizer.chat_template is None:

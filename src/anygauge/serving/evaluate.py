@@ -1,29 +1,43 @@
 """Scores a saved model on its run's held-out data, or on other files."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 from anygauge.checkpoint.run_folder import Record, record_of
 from anygauge.data.datasets.dataset import Reader
+from anygauge.data.datasets.labelled import LabelledAnswers
 from anygauge.data.datasets.pairs import ChosenAnswers, Pairs
+from anygauge.data.datasets.prompts import Prompts
 from anygauge.data.examples import Examples
+from anygauge.data.order import Indices
 from anygauge.devices.device import choose_compute, free_memory
+from anygauge.generation.sampler import Sampling, batch_that_fits
 from anygauge.job.errors import InputError
 from anygauge.job.hashes import same_fingerprint
 from anygauge.job.load import Overrides, build_command_job, nested, parse_overrides
 from anygauge.job.schema import Job
 from anygauge.job.user_code import UserCode
+from anygauge.losses.reward import RewardLoss
 from anygauge.losses.supervised import Supervised
 from anygauge.memory.evaluation_size import tokens_that_fit
 from anygauge.memory.step_size import row_stretch
 from anygauge.metrics import METRICS, find_metrics
 from anygauge.metrics.answer import Metric
 from anygauge.models.layers.costs import Kernels
+from anygauge.models.loss import ExampleKind
+from anygauge.parallel.world import World
+from anygauge.rewards import check_names, find_rewards
+from anygauge.rewards.answers import Reward
 from anygauge.serving.saved_model import SavedModel
+from anygauge.training.batches.grading import Grader
+from anygauge.training.batches.samplers import EmbeddedSampler
 from anygauge.training.engine import Engine
-from anygauge.training.evaluation import Score, by_source, combined_loss, score
+from anygauge.training.evaluation import Score, by_source, combined_loss, combined_metrics, score
 from anygauge.training.reporting.data_summary import warn_of_lost_rows
 from anygauge.training.reporting.reporter import Reporter
+from anygauge.training.run.batch_source import grader_of
+from anygauge.training.run.companion import find_companion
 from anygauge.training.run.inputs import TRAINING_DATA, check_lengths, data_reader
 from anygauge.training.run.resume import OR_ITS_TOKENS
 from anygauge.training.task import Task
@@ -55,6 +69,7 @@ _KEYS = (
     "parallel.kernels",
     "launch.device",
 )
+_KINDS: dict[str, ExampleKind] = {"kto": "labelled", "grpo": "prompts"}  # by the run's method
 
 
 def evaluate(name: str, overrides: Overrides, code: UserCode, reporter: Reporter) -> dict[str, Score]:
@@ -62,9 +77,12 @@ def evaluate(name: str, overrides: Overrides, code: UserCode, reporter: Reporter
     saved = SavedModel.find(name)
     job = _job(name, record, overrides)
     metrics = _metrics(job, overrides, code, reporter)
-    reader = data_reader(job.data, saved.spec, reporter, record)
-    held_out = _held_out(job, record, reader, reporter)
-    datasets = [ChosenAnswers(each) if isinstance(each, Pairs) else each for each in held_out]
+    loss = RewardLoss() if saved.spec.is_reward_model else Supervised()
+    kind = loss.examples if loss.examples != "any" else _KINDS.get(job.train.method, "any")
+    kind = "prompts" if job.distill.answers == "sampled" else kind
+    reader = replace(data_reader(job.data, saved.spec, reporter, record), kind=kind, pad_id=saved.spec.config.pad_id)
+    datasets = list(map(_as_scored, _held_out(job, record, reader, reporter)))
+    rewards = _rewards(job, code, datasets, reporter)
     check_lengths(datasets, saved.spec)
     if "train.metrics" not in parse_overrides(overrides) and not all(each.has_conversations for each in datasets):
         metrics = {}  # the run's own, which plain text has no answers for
@@ -75,28 +93,76 @@ def evaluate(name: str, overrides: Overrides, code: UserCode, reporter: Reporter
     saved = saved.with_kernels(job.parallel.kernels, compute.fp8)
     paths = saved.fast_paths(compute, job.parallel.kernels, reporter.warn)
     budget = _budget(job, overrides, saved, datasets, kernels_of(paths, compute), free_memory(compute.device))
-    engine = Engine({0: saved.load(compute, paths.on)}, Supervised())
+    engine = Engine({0: saved.load(compute, paths.on)}, loss)
+    grader = None
+    if job.grpo.rewards and rewards is not None:
+        companion = find_companion(job, saved.spec)
+        grader = grader_of(job, rewards, companion, compute, reader.template(), saved.spec, World())
     scores: dict[str, Score] = {}
     for each in datasets:
         label = f"{each.name} (test)" if each.name in scores else each.name
         with switched_on(paths.on, compute.device):
-            scores[label] = _score(engine, each, job, task, budget, reporter)
+            scores[label] = _score(engine, each, job, task, grader, budget, reporter)
     return scores
 
 
-def _score(engine: Engine, dataset: Examples, job: Job, task: Task | None, budget: int, reporter: Reporter) -> Score:
+def _score(
+    engine: Engine,
+    dataset: Examples,
+    job: Job,
+    task: Task | None,
+    grader: Grader | None,
+    budget: int,
+    reporter: Reporter,
+) -> Score:
     parts, answers = {}, {}
     for source, _, rows in by_source([dataset], job.train.eval_batches, job.train.batch_size):
-        parts[source] = score(engine, dataset, rows, budget)
+        parts[source] = _own_score(engine, dataset, rows, job, grader, budget, reporter)
         answers[source] = task.answers(engine.stages[0].eval(), dataset, rows, reporter) if task else []
     measure, own = task.scores if task else lambda _: {}, list(parts.values())
     return Score(
         combined_loss(own),
         sum(each.rows for each in own),
         sum(each.tokens for each in own),
-        measure([answer for each in answers.values() for answer in each]),
-        {source: replace(parts[source], metrics=measure(answers[source])) for source in parts if len(parts) > 1},
+        combined_metrics(own) | measure([answer for each in answers.values() for answer in each]),
+        {name: replace(one, metrics=one.metrics | measure(answers[name])) for name, one in parts.items() if own[1:]},
     )
+
+
+def _own_score(
+    engine: Engine, dataset: Examples, rows: Indices, job: Job, grader: Grader | None, budget: int, reporter: Reporter
+) -> Score:
+    """Prompts have a loss only if they come with answers."""
+    if not isinstance(dataset, Prompts):
+        return score(engine, dataset, rows, budget)
+    found = Score(math.nan, len(rows), 0) if dataset.unanswered else score(engine, dataset.answered(), rows, budget)
+    if grader is None:
+        return found
+    at_once = batch_that_fits(engine.stages[0], dataset.longest + job.grpo.max_tokens)
+    sampler, sampling = (
+        EmbeddedSampler(engine, World(), at_once, reporter),
+        Sampling(job.grpo.max_tokens, 0, grader.stops),
+    )
+    return replace(found, metrics=grader.of_greedy_answers(dataset, rows, sampler, sampling, lambda: False) or {})
+
+
+def _as_scored(dataset: Examples) -> Examples:
+    """Of preferences, a language model is scored on the good answers."""
+    if isinstance(dataset, LabelledAnswers):
+        if not len(good := dataset.good_ones()):
+            raise InputError(f"{dataset.name} has no good answer to score. Name other data: data.val=rows.jsonl")
+        return good
+    return ChosenAnswers(dataset) if type(dataset) is Pairs else dataset
+
+
+def _rewards(job: Job, code: UserCode, datasets: list[Examples], reporter: Reporter) -> dict[str, Reward] | None:
+    """None, if the run had some of its own that are not given."""
+    try:
+        check_names(job.grpo, code)
+    except InputError:
+        reporter.warn("The run's rewards are left out. To score them, name the file of its functions with --code.")
+        return None
+    return find_rewards(job.grpo, code, [each for each in datasets if isinstance(each, Prompts)])
 
 
 def _metrics(job: Job, overrides: Overrides, code: UserCode, reporter: Reporter) -> dict[str, Metric]:

@@ -124,6 +124,7 @@ class _Writer:
     def __init__(self, saved: SavedModel, job: Job, wanted: Wanted, reporter: Reporter) -> None:
         self.saved, self._job, self._wanted, self._reporter = saved, job, wanted, reporter
         saved.check_tokenizer()
+        saved.check_writes_text()
         self._template = data_reader(job.data, saved.spec, reporter).template()
         self._stops = stop_ids(saved.spec, self._template)
         self._continues = self._template.tokenizer.chat_template is None and job.data.template == "auto"

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -104,13 +105,14 @@ def by_source(
 
 
 def combined_loss(scores: list[Score]) -> float:
-    return sum(each.loss * each.tokens for each in scores) / sum(each.tokens for each in scores)
+    tokens = sum(each.tokens for each in scores)
+    return sum(each.loss * each.tokens for each in scores) / tokens if tokens else math.nan
 
 
 def combined_metrics(scores: list[Score]) -> dict[str, float]:
-    """Those of the loss, which are means like it. One that does not apply to a source has no say there."""
+    """Those of the loss, which are means over the rows. One that does not apply to a source has no say there."""
     combined = {}
     for name in dict.fromkeys(name for each in scores for name in each.metrics):
         known = [each for each in scores if name in each.metrics]
-        combined[name] = combined_loss([replace(each, loss=each.metrics[name]) for each in known])
+        combined[name] = fmean([each.metrics[name] for each in known], [each.rows for each in known])
     return combined

@@ -57,6 +57,8 @@ class Chooser:
         return self._job
 
     def _choose_all(self, job: Job, overwrite: bool) -> None:
+        if job.train.method not in ("auto", "sft", "dpo"):
+            raise InputError(f"tune has no rules for train.method={job.train.method}. Use `anygauge train`.")
         spec = find_spec(job)
         reader = data_reader(job.data, spec, self._reporter)
         sample = read_sample(reader.sources("train")[0])

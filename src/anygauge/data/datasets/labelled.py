@@ -5,6 +5,7 @@ import numpy as np
 from anygauge.data.datasets.rows import Rows
 from anygauge.data.examples import Segment, as_segment
 from anygauge.data.order import Indices
+from anygauge.models.pack import UNTRAINED
 
 
 class LabelledAnswers(Rows):
@@ -25,9 +26,9 @@ class LabelledAnswers(Rows):
 
     def mismatched(self, indices: Indices) -> list[Segment]:
         """Each one's prompt with the answer of the one before. None is longer than the longest example."""
-        rows = [np.split(ids, [trained.argmax()]) for ids, trained in map(self.__getitem__, indices)]
-        segments = []
-        for place, (prompt, _) in enumerate(rows):
-            ids = np.concatenate((prompt, rows[place - 1][1]))[: self.longest]
+        given, segments = [self.segments(index)[0] for index in indices], []
+        for place, (inputs, targets, *_) in enumerate(given):
+            prompt, other = inputs[: (targets != UNTRAINED).argmax() + 1], given[place - 1].targets
+            ids = np.concatenate((prompt, other[other != UNTRAINED]))[: self.longest]
             segments.append(as_segment((ids, np.arange(len(ids)) >= len(prompt)))._replace(example=place))
         return segments

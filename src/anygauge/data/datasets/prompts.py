@@ -39,6 +39,10 @@ class Prompts(Rows):
         place = f"{file.path}, {'row' if file.tally.counts_rows else 'line'} {line}"
         return PromptRow(place, note["prompt"], conversation, note["expected"], columns | note["columns"])
 
+    def answered(self) -> Rows:
+        """As ordinary rows, each with its own answer."""
+        return Rows(self.name, self.sources, self.source_names, self.selection)
+
     @cached_property
     def unanswered(self) -> PromptRow | None:
         """The first row that has no answer of its own."""

@@ -33,6 +33,7 @@ def export(name: str, out: Path, dtype_name: str, reporter: Reporter, base: str 
         _check_names(file)
     new_folder = new_files(file.parent) if file == out else drafted_folder(out)
     saved = SavedModel.find(name, base)
+    saved.check_writes_text()
     architecture = find_architecture(saved)
     if quantizer:
         quantizer.check(architecture.config)

@@ -1,6 +1,7 @@
 """Has the rewards score sampled answers. The ranks each take some whole groups."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -8,13 +9,16 @@ import numpy as np
 
 from anygauge.data.datasets.prompts import Prompts
 from anygauge.data.examples import Examples
+from anygauge.data.order import Indices
 from anygauge.data.templates.template import Template
+from anygauge.generation.sampler import Sampling
 from anygauge.job.errors import RunError
 from anygauge.parallel.mesh import Group
 from anygauge.parallel.world import World
 from anygauge.rewards.answers import Reward, SampledAnswer, Scoring
 from anygauge.rewards.scoring import score_answers, weighted_sums
 from anygauge.training.batches.rollouts import Floats, Rollouts
+from anygauge.training.batches.samplers import Sampler
 from anygauge.training.batches.source import NoBatch
 
 
@@ -40,6 +44,17 @@ class Grader:
         rollouts.rewards = np.concatenate([scores for scores, _ in parts])
         names = dict.fromkeys(name for _, logged in parts for name in logged)
         return {f"logged/{name}": fmean(x for _, logged in parts for x in logged.get(name, ())) for name in names}
+
+    def of_greedy_answers(
+        self, dataset: Examples, rows: Indices, sampler: Sampler, sampling: Sampling, stop: Callable[[], bool]
+    ) -> dict[str, float] | None:
+        """Each reward's mean, or None after a stop."""
+        prompts, greedy = [dataset[row][0].tolist() for row in rows], replace(sampling, temperature=0.0, top_p=1.0)
+        if len(written := sampler.sample(prompts, [[0]] * len(rows), greedy, stop)) < len(rows):
+            return None
+        # Always as at a run's end, or a reward that follows a schedule would make the scores incomparable.
+        self.grade(dataset, rollouts := Rollouts.of(0, rows, written), Scoring(1, 1, 1.0))
+        return self.figures(rollouts.rewards, spreads=False)
 
     def answers(self, dataset: Examples, rollouts: Rollouts, group: int) -> list[SampledAnswer]:
         assert isinstance(dataset, Prompts)

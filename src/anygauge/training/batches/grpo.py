@@ -73,12 +73,7 @@ class GrpoSource(SampledSource):
 
     def score(self, dataset: Examples, rows: Indices, budget: int, stop: Callable[[], bool]) -> Score:
         """The loss is minus the mean reward of greedy answers, so that lower is better."""
-        greedy = replace(self.sampling, temperature=0.0, top_p=1.0)
-        if len(written := self._write(dataset, rows, 0, 1, greedy, stop)) < len(rows):
-            return Score(math.nan, 0, 1)
-        # The same state each time, or a reward that follows a schedule would make the scores incomparable.
-        self.grader.grade(dataset, rollouts := Rollouts.of(0, rows, written), Scoring(self.steps, self.steps, 0.0))
-        figures = self.grader.figures(rollouts.rewards, spreads=False)
+        figures = self.grader.of_greedy_answers(dataset, rows, self.sampler, self.sampling, stop) or {}
         return Score(0.0 - figures.get("reward", math.nan), len(rows), len(rows), figures)
 
     def tensors(self, step: int) -> Tensors:

@@ -46,7 +46,7 @@ class SampledSource:
 
     def score(self, dataset: Examples, rows: Indices, budget: int, stop: Callable[[], bool]) -> Score:
         """On new samples, with the same seeds each time."""
-        if len(written := self._write(dataset, rows, 0, 1, self.sampling, stop)) < len(rows):
+        if len(written := self._write(dataset, rows, 0, stop)) < len(rows):
             return Score(math.nan, 0, 1)
         rollouts = Rollouts.of(0, rows, written)
         packs, tokens = self._packs(dataset, rollouts, np.arange(len(rows)), budget), len(rollouts.ids)
@@ -77,13 +77,11 @@ class SampledSource:
         self.sampler.close()
 
     def _sample(self, dataset: Examples, rows: Indices, step: int) -> Rollouts:
-        return Rollouts.of(step, rows, self._write(dataset, rows, step, self.count, self.sampling, lambda: False))
+        return Rollouts.of(step, rows, self._write(dataset, rows, step, lambda: False))
 
-    def _write(
-        self, dataset: Examples, rows: Indices, step: int, count: int, sampling: Sampling, stop: Callable[[], bool]
-    ) -> list[Completion]:
-        seeds = [[seed_of(f"{self.seed}/sample {step} {row} {number}") for number in range(count)] for row in rows]
-        return self.sampler.sample([dataset[row][0].tolist() for row in rows], seeds, sampling, stop)
+    def _write(self, dataset: Examples, rows: Indices, step: int, stop: Callable[[], bool]) -> list[Completion]:
+        seeds = [[seed_of(f"{self.seed}/sample {step} {row} {number}") for number in range(self.count)] for row in rows]
+        return self.sampler.sample([dataset[row][0].tolist() for row in rows], seeds, self.sampling, stop)
 
     def _packs(
         self,

@@ -7,11 +7,16 @@ from pathlib import Path
 from anygauge.checkpoint.run_folder import RunFolder
 from anygauge.checkpoint.saver import Saver
 from anygauge.checkpoint.store import WEIGHTS, Checkpoint, Checkpoints, Progress
+from anygauge.data.templates.template import Template
 from anygauge.devices.device import Compute
 from anygauge.generation.sampler import Sampling, batch_that_fits
+from anygauge.job.schema import Job
+from anygauge.models.spec import ModelSpec
 from anygauge.optim import Optimizer
+from anygauge.parallel.mesh import ALONE
 from anygauge.parallel.world import World
 from anygauge.rewards import MODEL
+from anygauge.rewards.answers import Reward
 from anygauge.rewards.model import ModelReward
 from anygauge.training.batches.grading import Grader
 from anygauge.training.batches.grpo import GrpoSource
@@ -25,6 +30,7 @@ from anygauge.training.batches.vllm_server import ServerSampler
 from anygauge.training.engine import Engine
 from anygauge.training.reporting.reporter import Reporter
 from anygauge.training.reporting.samples import SampleLog
+from anygauge.training.run.companion import Companion
 from anygauge.training.run.model_folder import stop_ids, write_weights
 from anygauge.training.run.preflight import Checked
 from anygauge.training.signals import StopRequest
@@ -62,15 +68,25 @@ def batch_source(
     common = inputs.datasets.train, inputs.order, engine, sampler, sampling, answers.count, job.train.seed
     if not job.grpo.rewards:
         return SampledSource(*common)
-    rewards = dict(checked.rewards)
-    if inputs.companion:
-        rewards[MODEL] = ModelReward(inputs.companion.load(engine.mesh, compute)[0], inputs.companion.template)
-    grader = Grader(
-        {name: rewards[name] for name in job.grpo.rewards}, job.grpo.reward_weights, inputs.template, stops, world
-    )
+    grader = grader_of(job, checked.rewards, inputs.companion, compute, inputs.template, inputs.spec, world)
     source = GrpoSource(*common, job.grpo, inputs.steps, grader, SampleLog(run.path / SAMPLES, inputs.steps, reporter))
     source.rollouts = Rollouts.restored(checkpoint) if checkpoint else None
     return source
+
+
+def grader_of(
+    job: Job,
+    rewards: dict[str, Reward],
+    reward_model: Companion | None,
+    compute: Compute,
+    template: Template,
+    spec: ModelSpec,
+    world: World,
+) -> Grader:
+    if reward_model:
+        rewards = rewards | {MODEL: ModelReward(reward_model.load(ALONE, compute)[0], reward_model.template)}
+    in_order = {name: rewards[name] for name in job.grpo.rewards}
+    return Grader(in_order, job.grpo.reward_weights, template, stop_ids(spec, template), world)
 
 
 def _answers_at_once(checked: Checked, engine: Engine, run: RunFolder, world: World) -> int:
