@@ -213,6 +213,10 @@ class Job(Section):
             raise ValueError(
                 "train.keep_best needs every checkpoint, and a group that was dead lacks some: leave it out"
             )
+        if self.train.spike_sigmas and not self.checkpoint.every:
+            raise ValueError("train.spike_sigmas goes back to a checkpoint: set checkpoint.every")
+        if self.train.spike_sigmas and self.launch.groups > 1:
+            raise ValueError("train.spike_sigmas does not work with launch.groups: leave it out")
         if self.model.quantization and self.lora is None:
             raise ValueError("quantised weights can't be trained, so model.quantization needs LoRA: set lora.rank=16")
         if self.model.quantization and self.train.precision == "fp8":

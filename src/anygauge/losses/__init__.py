@@ -9,14 +9,24 @@ from anygauge.losses.dpo import DPO
 from anygauge.losses.grpo import GRPO
 from anygauge.losses.kto import KTO
 from anygauge.losses.orpo import ORPO
+from anygauge.losses.own import OwnLoss
 from anygauge.losses.reward import RewardLoss
 from anygauge.losses.simpo import SimPO
 from anygauge.losses.supervised import Supervised
+from anygauge.losses.z_loss import WithZLoss
 from anygauge.models.loss import Loss
 from anygauge.models.spec import ModelSpec
 
+
+def _next_token_loss(job: Job, spec: ModelSpec) -> Loss:
+    name, z_weight = job.train.loss, job.train.z_loss_weight
+    if name and z_weight:
+        raise InputError("train.loss replaces the cross-entropy, which train.z_loss_weight adds to: keep one.")
+    return OwnLoss(name) if name else WithZLoss(z_weight) if z_weight else Supervised.of(job, spec)
+
+
 LOSSES: dict[str, Callable[[Job, ModelSpec], Loss]] = {
-    "sft": Supervised.of,
+    "sft": _next_token_loss,
     "dpo": DPO.of,
     "kto": KTO.of,
     "orpo": ORPO.of,

@@ -19,4 +19,7 @@ class Supervised(Loss):
         return cls()
 
     def __call__(self, head: Head, pack: Pack, context: LossContext | None) -> Tensor:
-        return head.cross_entropy(context.factor if context else 1.0)
+        loss = head.cross_entropy(context.factor if context else 1.0)
+        if context and head.token_losses is not None:
+            context.record("token_losses", "", head.token_losses)  # for each source's loss
+        return loss

@@ -42,7 +42,9 @@ class ChunkedHead(Head):
 
     def cross_entropy(self, expected_gradient: float = 1.0) -> Tensor:
         hidden, weight, update, softcap = self._logits
-        return head_loss(hidden, weight, self._targets, expected_gradient, self._shared, update, softcap)
+        each = self.token_losses = hidden.new_empty(len(hidden)).float() if "source" in self.pack.extras else None
+        options = self._shared, update, softcap, self.z_loss, each
+        return head_loss(hidden, weight, self._targets, expected_gradient, *options)
 
     def log_probabilities(self, temperature: float = 1.0) -> Tensor:
         hidden, weight, update, softcap = self.logits(temperature)

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from anygauge.kernels.head_divergence import Logits
+from anygauge.kernels.head_loss import ZLoss
 from anygauge.models.objective import LossContext
 from anygauge.models.pack import UNTRAINED, Batch, Pack, upload
 from anygauge.parallel.collectives import all_reduce, paired
@@ -25,10 +26,13 @@ class Head:
 
     def __init__(self, pack: Pack, mesh: Mesh) -> None:
         self.pack, self.mesh = pack, mesh
+        self.token_losses: Tensor | None = None  # `cross_entropy` leaves its terms here, if the pack has their sources
+        self.z_loss: ZLoss | None = None  # if a loss sets it, `cross_entropy` has its gradient too
 
     def cross_entropy(self, expected_gradient: float = 1.0) -> Tensor:
         """Summed over this rank's targets. `expected_gradient` is the factor that will be put on the result."""
-        return -self.log_probabilities().sum()
+        self.token_losses = -self.log_probabilities()
+        return self.token_losses.sum()
 
     def log_probabilities(self, temperature: float = 1.0) -> Tensor:
         """Of each of this rank's targets. It costs more than `cross_entropy`, which needs the logits only once."""

@@ -20,6 +20,14 @@ class LogitsHead(Head):
         super().__init__(pack, mesh)
         self._logits = logits.float()
 
+    def cross_entropy(self, expected_gradient: float = 1.0) -> Tensor:
+        loss = super().cross_entropy(expected_gradient)
+        if self.z_loss is None:
+            return loss
+        squares = self._logits.logsumexp(1).square().sum()
+        self.z_loss.squares.add_(squares.detach())
+        return loss + self.z_loss.weight * (squares - squares.detach())
+
     def log_probabilities(self, temperature: float = 1.0) -> Tensor:
         return -cross_entropy(self._tempered(temperature), self.pack.targets, reduction="none")
 

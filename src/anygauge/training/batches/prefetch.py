@@ -64,5 +64,5 @@ class PrefetchLoader:
     def _build(self, step: int, replicas: Group) -> Batch:
         indices, engine = self._order.at(step), self._engine
         own = share_of(self._dataset, indices, replicas)
-        packs = engine.micro_batches(self._dataset, own, self._budget, trains=True)
+        packs = engine.micro_batches(engine.metrics.sources.marking(self._dataset), own, self._budget, trains=True)
         return self._dataset.batch(indices, list(packs))
