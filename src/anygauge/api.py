@@ -62,7 +62,8 @@ def train(
 
     A different job's run in that folder is refused, unless `overwrite` replaces it or `accept_changes` resumes it.
     Each callback gets every line of the metrics, and may raise `StopTraining`.
-    `code` is the Python files, or the functions themselves, that the job's own metrics come from.
+    `code` is the Python files, or the functions themselves, that the job's own metrics, layers, loss
+    and optimizer come from.
     """
     job, own_code = checked_job(job), UserCode(code)
     output = str(run_folder(job))
@@ -76,7 +77,7 @@ def train(
         from anygauge.training.run.preflight import Request
 
     listening = Callbacks(callbacks)
-    with with_kept_inputs(job, overwrite, _reporter(quiet)) as job:
+    with own_code.in_use(), with_kept_inputs(job, overwrite, _reporter(quiet)) as job:
         result = start.train(Request(job, output, overwrite, accept_changes, quiet, listening, own_code))
     listening.raise_their_error()
     return result
@@ -98,7 +99,7 @@ def tune(
     The same call again resumes the run.
     """
     given, source = parse_overrides(overrides), source_name(data)
-    UserCode(code)  # refuses a wrong path
+    own_code = UserCode(code)
     if (seat := rank_seat()) and seat.count > 1:
         raise InputError("tune starts its own ranks, so run it without a launcher. Its job.yaml runs under any.")
     if is_local(source):
@@ -107,7 +108,7 @@ def tune(
         from anygauge.tuning.choosing import Chooser
         from anygauge.tuning.outcome import report_outcome
 
-    with closing(_reporter(quiet)) as reporter:
+    with closing(_reporter(quiet)) as reporter, own_code.in_use():
         chooser = Chooser(os.fspath(model), source, given, reporter)
         job = chooser.choose(overwrite)
         process.note_computing()
@@ -132,6 +133,12 @@ def submit(job: Job | PathLike, *, to: str, dry_run: bool = False, accept_change
     if own := [name for name in job.train.metrics if name not in METRICS]:
         raise InputError(
             f"submit sends no code, so the metric {own[0]} would be missing. "
+            "Take the script from --dry-run without it, and add it and --code to the train command there."
+        )
+    has_own_layers = job.model.overrides.get("model_type") == "custom"
+    if job.train.loss or job.optimizer.kind not in ("adamw", "muon") or has_own_layers:
+        raise InputError(
+            "submit sends no code, so the job's own layer, loss or optimizer would be missing. "
             "Take the script from --dry-run without it, and add it and --code to the train command there."
         )
     tell_changes(job.origin.changes)
@@ -166,7 +173,7 @@ def branch(
 
     fork = branch.find_fork(os.fspath(run), step)
     job = checked_job(branch.branch_job(fork, user_path(out), overrides))
-    with closing(_reporter(quiet)) as reporter, with_kept_inputs(job, False, reporter) as job:
+    with own_code.in_use(), closing(_reporter(quiet)) as reporter, with_kept_inputs(job, False, reporter) as job:
         return branch.branch(fork, job, own_code, reporter)
 
 
@@ -180,11 +187,11 @@ def rewind(run: PathLike, *, to: int | None = None, skip: Steps = (), quiet: boo
     return rewind(user_path(run), to, skip, _reporter(quiet))
 
 
-def documents(run: PathLike, step: int, *, quiet: bool = False) -> list[dict[str, Any]]:
+def documents(run: PathLike, step: int, *, code: Code = (), quiet: bool = False) -> list[dict[str, Any]]:
     """What a step of a run trains on, with an item for each document or row in each of its examples."""
     from anygauge.training.steering.documents import documents
 
-    with closing(_reporter(quiet)) as reporter:
+    with closing(_reporter(quiet)) as reporter, UserCode(code).in_use():
         return documents(user_path(run), step, reporter)
 
 
@@ -194,6 +201,7 @@ def plan(
     hardware: PathLike | None = None,
     search: bool = False,
     dry_run: bool = False,
+    code: Code = (),
     quiet: bool = False,
 ) -> "Plan":
     """Check a job, and predict its memory, its traffic and its time on this machine or on other `hardware`.
@@ -207,12 +215,17 @@ def plan(
         from anygauge.serving.starting_model import opened
 
     name = None if hardware is None else os.fspath(hardware)
-    with opened(job) as job:
+    with UserCode(code).in_use(), opened(job) as job:
         return make_plan(job, name, search, dry_run or job.origin.dry_run, _reporter(quiet))
 
 
 def prepare(
-    job: Job | PathLike, *, out: PathLike | None = None, dump: PathLike | None = None, quiet: bool = False
+    job: Job | PathLike,
+    *,
+    out: PathLike | None = None,
+    dump: PathLike | None = None,
+    code: Code = (),
+    quiet: bool = False,
 ) -> Prepared:
     """Tokenize a job's data into the cache, and show what will be trained. Needs no weights.
 
@@ -232,7 +245,7 @@ def prepare(
     if dump is not None:
         check_dump_file(user_path(dump))
     reporter = _reporter(quiet)
-    with opened(job) as job:
+    with UserCode(code).in_use(), opened(job) as job:
         inputs = gather_inputs(job, reporter)
     report_data(inputs, _EXAMPLES_SHOWN, reporter)
     datasets = inputs.datasets
@@ -259,7 +272,7 @@ def evaluate(run: PathLike, overrides: Overrides = (), *, code: Code = (), quiet
     from anygauge.serving import evaluate
     from anygauge.training.evaluation import with_each_source
 
-    with closing(_reporter(quiet)) as reporter:
+    with closing(_reporter(quiet)) as reporter, own_code.in_use():
         scores = evaluate.evaluate(os.fspath(run), overrides, own_code, reporter)
     for name, score in with_each_source(scores).items():
         size = f"{score.rows:,} rows, {score.tokens:,} trained tokens"
@@ -281,6 +294,7 @@ def generate(
     temperature: float = 0.0,
     samples: int | None = None,
     overwrite: bool = False,
+    code: Code = (),
     quiet: bool = False,
 ) -> list[dict[str, Any]]:
     """Answer each row of `data`. Returns the rows with `generated` and `generated_tokens`, as lists with `samples`.
@@ -292,7 +306,7 @@ def generate(
     file = None if out is None else AnswerFile(user_path(out), overwrite)
     from anygauge.serving.generate import Wanted, generate
 
-    with closing(_reporter(quiet)) as reporter:
+    with closing(_reporter(quiet)) as reporter, UserCode(code).in_use():
         return generate(
             os.fspath(run), source_name(data), overrides, Wanted(max_tokens, temperature, samples), file, reporter
         )
@@ -306,11 +320,13 @@ def chat(
     tools: Sequence[Mapping[str, Any]] | None = None,
     max_tokens: int = 512,
     temperature: float = 0.0,
+    code: Code = (),
 ) -> str:
     """One answer, to a text or to a list of messages. For several, or to stream, keep a `Chat`."""
     from anygauge.serving.chat import Chat
 
-    return Chat(run, system=system, tools=tools, max_tokens=max_tokens, temperature=temperature).ask(prompt)
+    with UserCode(code).in_use():
+        return Chat(run, system=system, tools=tools, max_tokens=max_tokens, temperature=temperature).ask(prompt)
 
 
 def export(
@@ -322,6 +338,7 @@ def export(
     base: PathLike | None = None,
     template: str = "auto",
     average: Steps | None = None,
+    code: Code = (),
     quiet: bool = False,
 ) -> "Export":
     """Write a run's result as a Hugging Face folder (`hf`) or a GGUF file (`gguf`), with any adapter merged in.
@@ -345,7 +362,8 @@ def export(
     from anygauge.serving.average import averaged
 
     reporter = _reporter(quiet)
-    with nullcontext(os.fspath(run)) if average is None else averaged(os.fspath(run), average, path, reporter) as name:
+    source = nullcontext(os.fspath(run)) if average is None else averaged(os.fspath(run), average, path, reporter)
+    with UserCode(code).in_use(), source as name:
         return write(name, path, dtype, reporter, os.fspath(base) if base else None, template)
 
 

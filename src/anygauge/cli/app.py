@@ -98,7 +98,7 @@ def train(
         if not job.origin.dry_run:
             api.train(job, overwrite=overwrite, accept_changes=accept_changes, code=code or ())
         elif is_first_rank():  # it stands in for all of them
-            api.plan(job)
+            api.plan(job, code=code or ())
 
 
 @app.command(context_settings=TAKES_FLAGS)
@@ -111,6 +111,7 @@ def plan(
     search: Annotated[bool, typer.Option("--search", help="Rank the layouts that fit these devices.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Also take a step on tensors without values.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+    code: CodeFiles = None,
     dialect: DialectName = None,
     ignore_unknown: IgnoreUnknown = False,
 ) -> None:
@@ -124,7 +125,7 @@ def plan(
 
     with reporting_failures():
         job = job_from(arguments, dialect, ignore_unknown)
-        made = api.plan(job, hardware=hardware, search=search, dry_run=dry_run, quiet=as_json)
+        made = api.plan(job, hardware=hardware, search=search, dry_run=dry_run, code=code or (), quiet=as_json)
     if as_json:
         print(json_text(asdict(made)), end="")
 
@@ -162,6 +163,7 @@ def prepare(
     dump: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write each sequence's ids, and which of them train.")
     ] = None,
+    code: CodeFiles = None,
     dialect: DialectName = None,
     ignore_unknown: IgnoreUnknown = False,
 ) -> None:
@@ -169,7 +171,7 @@ def prepare(
     from anygauge import api
 
     with reporting_failures():
-        api.prepare(job_from(arguments, dialect, ignore_unknown), out=out, dump=dump)
+        api.prepare(job_from(arguments, dialect, ignore_unknown), out=out, dump=dump, code=code or ())
 
 
 @app.command(context_settings=TAKES_FLAGS)

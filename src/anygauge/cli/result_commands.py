@@ -51,13 +51,14 @@ def generate(
     temperature: Temperature = 0.0,
     samples: Annotated[int | None, typer.Option(help="Write a list of this many answers for each row.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file, instead of going on.")] = False,
+    code: CodeFiles = None,
 ) -> None:
     """Answer every row of a file. The same command again goes on where it stopped."""
     from anygauge import api
 
     options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "samples": samples}
     with reporting_failures():
-        api.generate(run, data, settings or [], out=out, overwrite=overwrite, **options)
+        api.generate(run, data, settings or [], out=out, overwrite=overwrite, code=code or (), **options)
 
 
 def chat(
@@ -66,12 +67,14 @@ def chat(
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     max_tokens: MaxTokens = 512,
     temperature: Temperature = 0.0,
+    code: CodeFiles = None,
 ) -> None:
     """Talk to the result."""
     from anygauge.display.terminal import printable
+    from anygauge.job.user_code import UserCode
     from anygauge.serving.chat import Chat
 
-    with reporting_failures():
+    with reporting_failures(), UserCode(code or ()).in_use():
         conversation = Chat(run, system=system, max_tokens=max_tokens, temperature=temperature)
         for question in _questions() if prompt is None else [prompt]:
             for text in conversation.stream(question):
@@ -103,6 +106,7 @@ def export(
         str | None,
         typer.Option(metavar="STEPS", help="Take the mean of the run's checkpoints, such as 800,900 or 800-1000."),
     ] = None,
+    code: CodeFiles = None,
     dialect: Annotated[str | None, typer.Option(hidden=True)] = None,
     ignore_unknown: IgnoreUnknown = False,
 ) -> None:
@@ -114,7 +118,9 @@ def export(
             if len(arguments) != 2 or any(word.startswith("--") for word in arguments):
                 raise InputError(f"Give a run and a new folder, not {shlex.join(arguments)}. See --help.")
             run, out = arguments
-            api.export(run, out, format=format, dtype=dtype, base=base, template=template, average=average)
+            api.export(
+                run, out, format=format, dtype=dtype, base=base, template=template, average=average, code=code or ()
+            )
             return
         read = read_arguments(arguments, dialect, ignore_unknown)
         if (merge := read.export) is None:

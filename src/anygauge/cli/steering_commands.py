@@ -51,11 +51,12 @@ def documents(
     run: Run,
     step: Annotated[int, typer.Argument(metavar="STEP", help="Counted from 1.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print them in full, as JSON Lines.")] = False,
+    code: CodeFiles = None,
 ) -> None:
     """List the documents that a step trains on."""
     from anygauge import api
 
     with reporting_failures():
-        found = api.documents(run, step, quiet=as_json)
+        found = api.documents(run, step, code=code or (), quiet=as_json)
     for each in found if as_json else ():
         print(json.dumps(each))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from anygauge.memory.inventory import Stage
+from anygauge.memory.muon_costs import muon_costs
 from anygauge.memory.workload import MicroBatching, SettledWorkload, Workload
 from anygauge.models.config import SublayerConfig
 from anygauge.parallel.layout import Layout
@@ -43,6 +44,7 @@ def step_time(
     for stages in run.inventory.distinct_ranks(layout).values():
         computing, mixing_seconds, updating = _computing(run, keeping, stages, hardware, mixing)
         sending = _sending(rank_traffic(run, stages), layout, hardware, procs)
+        updating += sending.pop("optimizer", 0)
         # Passing keys hides behind attention, offloaded activations behind the layers, and gathering and reducing
         # behind the micro-batches that ask for them.
         hidden = min(sending.get("ring", 0), mixing_seconds) + min(sending.get("parked", 0), computing * 2 / 3)
@@ -94,6 +96,8 @@ def _computing(
     on_device = products / (rate * _PRODUCT_SHARE) + mixing_seconds + moved / bandwidth
     on_host = sublayers * run.rounds * _LAUNCH_SECONDS * (1 + extra_passes / 2)
     updating = 8 * state / (1e9 * hardware.host_bandwidth if run.offloads_optimizer else bandwidth)
+    muon = muon_costs(run, stages)
+    updating += muon.flops / (1e12 * (hardware.fp32_tflops if muon.in_fp32 else hardware.tflops) * _PRODUCT_SHARE)
     return on_device + on_host if run.kernels.on_cpu else max(on_device, on_host), mixing_seconds, updating
 
 
@@ -108,6 +112,7 @@ def _sending(traffic: Traffic, layout: Layout, hardware: Profile, procs: int) ->
         "expert": (1, layout.expert),
         "expert_shards": (layout.expert, layout.expert_shards),
         "replicate": (inner * layout.shard, layout.replicate),
+        "optimizer": (1, layout.ranks // layout.pipeline),
         "pipeline": (inner * layout.data_ranks, layout.pipeline),
     }
     seconds = {}
@@ -117,7 +122,12 @@ def _sending(traffic: Traffic, layout: Layout, hardware: Profile, procs: int) ->
         if apart * size > procs:
             near = max(1, procs // apart)  # its ranks on one machine, whose network cards share a collective
             cards = 1.0 if group in ("ring", "pipeline") else near
-            if group in ("ulysses", "context", "expert"):  # an all-to-all keeps only their own parts off the network
+            if group in (
+                "ulysses",
+                "context",
+                "expert",
+                "optimizer",
+            ):  # an all-to-all keeps only their own parts off the network
                 cards = (size - 1) / max(1, size - near)
             rate = min(rate, cards * hardware.network_bandwidth)
         hops = 1 if group == "pipeline" else size - 1

@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from anygauge.memory.inventory import Stage, Unit
+from anygauge.memory.muon_costs import muon_costs
 from anygauge.memory.workload import SettledWorkload, Stored
 from anygauge.models.layers.costs import Exchange, others, tensor_entry, tensor_exit
 
@@ -34,6 +35,7 @@ def rank_traffic(run: SettledWorkload, stages: tuple[Stage, ...]) -> Traffic:
             traffic.add("parked", run.offloaded(unit), 2 * times * run.rounds)
             for exchange in _exchanges(run, unit):
                 _activations(traffic, run, exchange, times)
+    traffic.add("optimizer", muon_costs(run, stages).sent / 2, 2)
     return traffic
 
 
