@@ -4,7 +4,10 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, Self
 
+from pydantic import TypeAdapter, ValidationError
+
 from anygauge.data.order import EpochOrder, Order, Ramp, StreamOrder
+from anygauge.job.errors import InputError
 from anygauge.job.train_keys import TrainSection
 
 
@@ -56,9 +59,10 @@ class DataLeg:
 
     @classmethod
     def parse(cls, stored: dict[str, Any]) -> Self:
-        batching, sources = stored["batching"], [SourceFacts(**each) for each in stored["sources"]]
-        ramp = batching["ramp"] and Ramp(**batching["ramp"])
-        return cls(**stored | {"sources": sources, "batching": Batching(**batching | {"ramp": ramp})})
+        try:
+            return TypeAdapter(cls).validate_python(stored)
+        except ValidationError:
+            raise InputError("The `legs` in the run's run.json are damaged. Restore that file.") from None
 
     @property
     def sizes(self) -> list[int]:

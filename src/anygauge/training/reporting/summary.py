@@ -46,6 +46,10 @@ def report_run(checked: Checked, compute: Compute, batching: MicroBatching, path
     ]
     if layout.ranks > 1:
         facts.insert(3, ("Ranks", describe_ranks(layout, batching)))
+    if parent := checked.record.parent:
+        facts.insert(1, ("Branch of", f"{parent['run']}, after step {parent['step']:,}"))
+    if job.train.skip_steps:
+        facts.append(("Skips", "the steps " + ", ".join(map(str, job.train.skip_steps))))
     facts += _added_tokens(inputs.spec)
     reporter.facts(facts + _objective(model.objective, model.config.experts) + inputs.loss.summary())
     report_data(inputs, 1, reporter)
