@@ -206,7 +206,9 @@ def test_every_layout_samples_and_learns_the_same(make_job, tmp_path, family, se
         assert dict(series(tmp_path / "run", key)) == pytest.approx(dict(series(tmp_path / "alone", key)), 1e-4, 1e-5)
 
 
-@pytest.mark.parametrize("family", ["mistral", "gpt-oss", "gemma2", "gemma4-small", thorough("qwen3-moe"), thorough("olmo3")])
+@pytest.mark.parametrize(
+    "family", ["mistral", "gpt-oss", "gemma2", "gemma4-small", thorough("qwen3-moe"), thorough("olmo3")]
+)
 def test_answers_that_share_their_prompt_have_the_gradients_of_separate_rows(make_job, family):
     def run(tokens):
         job = make_job("train.steps=1", f"parallel.micro_batch_tokens={tokens}", family=family, output=str(tokens))
@@ -411,3 +413,17 @@ def test_a_lost_server_is_tried_again_and_then_the_run_saves_and_stops(make_job,
             train(make_job(*settings))
         server.dies_after = math.inf
         support.assert_same_run(train(make_job(*settings)).output, whole.output)
+
+
+def test_a_run_that_can_learn_nothing_is_told_so_once(make_job, capsys):
+    anygauge.train(make_job("grpo.rewards=pattern", "grpo.pattern=never seen", "train.steps=7", "grpo.max_tokens=2"))
+    printed = capsys.readouterr().out
+    assert printed.count("all get the same reward") == 1 and "reward 0.000" in printed and "worst" in printed
+
+
+def test_a_plan_counts_the_cache_of_long_answers():
+    settings = ["model.source=llama3_8b", "data.train=owner/prompts", "data.seq_len=512", "train.batch_size=1"]
+    settings += ["train.method=grpo", "grpo.rewards=length", "grpo.max_tokens=20000", "lora.rank=32"]
+    job = anygauge.load_job(None, [*settings, "model.quantization=nf4", "parallel.recompute=full"])
+    plan, cache = anygauge.plan(job, hardware="h100", quiet=True), 8 * 20_512 * 32 * 2 * 1024 * 2
+    assert cache < plan.peak_bytes_by_kind["activations"] < 1.1 * cache and plan.peak_bytes_per_rank < 54.3e9

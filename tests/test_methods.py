@@ -313,3 +313,25 @@ def test_a_teacher_with_another_vocabulary_is_refused(make_job, model_folder, tm
 def test_a_method_that_does_not_fit_the_job_is_refused(make_job, settings, message):
     with pytest.raises(anygauge.InputError, match=message):
         anygauge.train(make_job(*settings), quiet=True)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["train.method=kto"],
+        ["train.method=reward", "lora.rank=4"],
+        ["train.method=grpo", "grpo.rewards=length", "grpo.kl_weight=0.1", "grpo.ratio=sequence", "grpo.max_tokens=8"],
+        ["train.method=distill", "distill.teacher=TEACHER", "distill.answers=sampled", "distill.max_tokens=8"],
+    ],
+)
+def test_each_method_has_a_plan_and_a_dry_run(make_job, model_folder, settings):
+    settings = [each.replace("TEACHER", str(model_folder("qwen3"))) for each in settings]
+    plan = anygauge.plan(make_job(*settings, "data.seq_len=96", "launch.procs=2"), dry_run=True, quiet=True)
+    assert plan.fits and plan.dry_run_ranks == [0, 1]
+
+
+def test_a_plan_counts_the_teacher(make_job, model_folder):
+    job = make_job("data.train=mock", "data.seq_len=64")
+    taught = make_job("data.train=mock", "data.seq_len=64", "train.method=distill", f"distill.teacher={model_folder()}")
+    alone, beside = (anygauge.plan(each, hardware="h100", quiet=True) for each in (job, taught))
+    assert beside.peak_bytes_by_kind["weights"] == alone.peak_bytes_by_kind["weights"] + 4 * alone.parameters

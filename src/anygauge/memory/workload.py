@@ -54,7 +54,7 @@ class Workload:
     step: StepSize
     asked: ParallelSection
     suits_lanes: bool = False
-    reference_passes: int = 0  # forward passes of a reference model in each step
+    reference_passes: float = 0  # forward passes of a reference model in each step
     optimizer_states: int = 2  # fp32 tensors beside each trained weight
     beside: Beside | None = None
 

@@ -11,6 +11,7 @@ from anygauge.data.readers.sources import MOCK, find_sources, is_local
 from anygauge.job.data_keys import SourceEntry
 from anygauge.job.errors import InputError, first_line
 from anygauge.job.schema import Job
+from anygauge.losses import choose_loss
 from anygauge.memory.step_size import StepSize
 from anygauge.models.source import Source
 from anygauge.models.spec import ModelSpec
@@ -50,6 +51,17 @@ def check_sizes(job: Job) -> None:
 
 def read_data(job: Job, spec: ModelSpec, reporter: Reporter) -> Data:
     """The spec is without `model.tokenizer`, which is looked for only if there is text to read."""
+    data = _as_given(job, spec, reporter)
+    if (answers := choose_loss(job, spec).answers) is None:
+        return data
+    largest, typical, lengths = data.largest.with_answers(answers), data.typical.with_answers(answers), data.lengths
+    shared = (answers.count - 1) * data.typical.tokens * spec.shares_prompts
+    typical, written = replace(typical, tokens=typical.tokens - shared), typical.examples * answers.max_tokens
+    tokens, share = data.steps and data.steps * typical.tokens, written / typical.tokens
+    return Data(largest, typical, lengths + answers.max_tokens, share, data.steps, tokens, False, data.unchecked)
+
+
+def _as_given(job: Job, spec: ModelSpec, reporter: Reporter) -> Data:
     problems = {key: _why_unread(job.data.entries(key), f"data.{key}") for key in ("train", "val", "test")}
     if problem := problems["train"]:
         return _assumed(job, spec, problem)
@@ -94,7 +106,8 @@ def _assumed(job: Job, spec: ModelSpec, problem: str) -> Data:
     steps = steps or (job.train.examples and max(1, job.train.examples // examples))
     if spec.family.has_position_table:  # training refuses a longer example
         length = min(length, spec.config.max_positions or length)
-    length *= 2 if (pairs := job.data.mode == "pairs") else 1  # each side may have data.seq_len
+    pairs = job.data.mode == "pairs" or choose_loss(job, spec).examples in ("pairs", "ranked")
+    length *= 2 if pairs else 1  # each side may have data.seq_len
     step = StepSize(examples, length, examples * length)
     notes = (_unchecked(problem), f"The plan assumes that every example has {length:,} tokens.")
     return Data(step, step, np.array([length]), 1.0, steps, steps and steps * step.tokens, pairs, notes)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from anygauge.job.schema import Job, ParallelSection
 from anygauge.losses import choose_loss
-from anygauge.memory.inventory import Inventories
+from anygauge.memory.inventory import Inventories, Parameters
 from anygauge.memory.lanes import suits_lanes
-from anygauge.memory.micro_batching import Fit, choose
+from anygauge.memory.micro_batching import USABLE_SHARE, Fit, choose
 from anygauge.memory.rank_memory import on_host
-from anygauge.memory.workload import MicroBatching, SettledWorkload, Workload
+from anygauge.memory.workload import Beside, MicroBatching, SettledWorkload, Workload
 from anygauge.models.config import SublayerConfig
 from anygauge.models.loss import Loss
 from anygauge.models.spec import ModelSpec
@@ -19,7 +19,10 @@ from anygauge.optim import OPTIMIZERS
 from anygauge.parallel.layout import Layout, choose_layout
 from anygauge.planning.data import Data
 from anygauge.planning.hardware import Profile
+from anygauge.planning.sampling import SamplingCost, sampling_cost
 from anygauge.planning.timing import Timing, step_time
+from anygauge.training.reference import swaps_weights
+from anygauge.training.run.companion import Companion
 
 
 class Prediction(NamedTuple):
@@ -28,6 +31,7 @@ class Prediction(NamedTuple):
     choice: Fit
     timing: Timing
     offloaded: int
+    sampling: SamplingCost | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +44,7 @@ class Forecast:
     precision: str
     nodes: int
     procs: int
+    companion: Companion | None
 
     @functools.cached_property
     def loss(self) -> Loss:
@@ -63,8 +68,9 @@ class Forecast:
             self.data.largest,
             asked,
             lanes,
-            int(self.loss.reference == "base"),
+            self._reference_passes,
             len(OPTIMIZERS[self.job.optimizer.kind].roles),
+            self._beside,
         )
 
     def outcome(self, asked: ParallelSection, layout: Layout | None = None) -> Prediction:
@@ -74,10 +80,33 @@ class Forecast:
 
     def with_choice(self, workload: Workload, choice: Fit) -> Prediction:
         timing, offloaded = self.timing(workload, choice.batching), on_host(SettledWorkload(workload, choice.batching))
-        return Prediction(workload.asked, workload.layout, choice, timing, round(offloaded))
+        offloaded += self._swapped_bytes / workload.layout.ranks * workload.layout.replicate
+        sampling, answers = None, self.loss.answers
+        if answers and not self.job.grpo.server:
+            sampling = sampling_cost(workload, choice.peak, answers, self.hardware)
+            peak = max(choice.peak, sampling.peak, key=sum)
+            choice = Fit(choice.batching, peak, sum(peak) <= USABLE_SHARE * self.hardware.memory)
+            timing = timing._replace(seconds=timing.seconds + sampling.seconds / self.job.grpo.passes)
+        return Prediction(workload.asked, workload.layout, choice, timing, round(offloaded), sampling)
 
     def timing(self, workload: Workload, batching: MicroBatching) -> Timing:
         return step_time(replace(workload, step=self.data.typical), batching, self.hardware, self.procs, self._mixing)
+
+    @functools.cached_property
+    def _beside(self) -> Beside | None:
+        return self.companion.beside if self.companion else None
+
+    @functools.cached_property
+    def _reference_passes(self) -> float:
+        """A teacher or a reward model counts by its size. KTO's baseline takes two passes more."""
+        loss, grpo = self.loss, self.job.grpo
+        passes = (loss.reference == "base" or swaps_weights(loss)) + 2 * (loss.examples == "labelled")
+        other = self._beside.parameters / Parameters.of(self.inventories.whole).base if self._beside else 0
+        return passes + (other + (grpo.round_steps > 1)) / grpo.passes
+
+    @functools.cached_property
+    def _swapped_bytes(self) -> int:
+        return 4 * Parameters.of(self.inventories.whole).trained if swaps_weights(self.loss) else 0
 
     @functools.cached_property
     def _mixing(self) -> Callable[[SublayerConfig], float]:

@@ -17,6 +17,7 @@ from anygauge.models.low_precision import describe_base
 from anygauge.models.weights.files import MODEL_FILES
 from anygauge.models.weights.starting import StartingWeights
 from anygauge.parallel.layout import DIMENSIONS, choose_layout
+from anygauge.parallel.mesh import Mesh
 from anygauge.planning import remedies, search
 from anygauge.planning.data import check_sizes, read_data
 from anygauge.planning.forecast import Forecast, Prediction
@@ -25,9 +26,11 @@ from anygauge.planning.result import Option, Plan
 from anygauge.planning.site import find_site
 from anygauge.planning.timing import ASSUMPTIONS
 from anygauge.planning.traffic import rank_traffic
+from anygauge.training.reference import swaps_weights
 from anygauge.training.reporting.efficiency import FlopCounter
 from anygauge.training.reporting.health import too_short
 from anygauge.training.reporting.reporter import Reporter
+from anygauge.training.run.companion import find_companion
 from anygauge.training.run.model_spec import find_spec
 
 _LAYOUTS_LISTED = 5
@@ -53,7 +56,7 @@ class Planner:
             self._notes.append(f"As it is, the job fits these profiles of --hardware: {', '.join(names)}.")
 
     def plan(self, searches: bool) -> Plan:
-        forecast, (asked, layout, (batching, peak, fits), timing, _) = self.forecast, self.outcome
+        forecast, (asked, layout, (batching, peak, fits), timing, *_) = self.forecast, self.outcome
         data, parameters = forecast.data, Parameters.of(forecast.inventories.whole)
         settled = {name: getattr(layout, name) for name in (*DIMENSIONS, "sequence")}
         settled |= {"micro_batch_tokens": batching.tokens, "recompute": batching.recompute}
@@ -93,10 +96,12 @@ class Planner:
 
     def _forecast(self, job: Job, profile: Profile, precision: str, nodes: int, procs: int) -> Forecast:
         spec = find_spec(at_hand(job))
-        choose_layout(job.parallel, nodes * procs, spec.config, job.data.seq_len)  # before tokenizing
+        layout = choose_layout(job.parallel, nodes * procs, spec.config, job.data.seq_len)  # before tokenizing
+        if companion := find_companion(job, spec):
+            companion.stages(Mesh.of(layout))
         data = read_data(job, spec, self._reporter)
         inventories = Inventories(spec, spec.build())
-        return Forecast(job, spec, inventories, data, profile, precision, nodes, procs)
+        return Forecast(job, spec, inventories, data, profile, precision, nodes, procs, companion)
 
     def _profiles_that_fit(self) -> list[str]:
         job, layout = self.forecast.job, self.outcome.layout
@@ -130,7 +135,10 @@ class Planner:
         forecast, layout, notes = self.forecast, self.outcome.layout, []
         if (examples := forecast.data.largest.examples) < (ranks := layout.data_ranks):
             notes.append(f"Only {examples:,} of the {ranks:,} data-parallel ranks get an example in a step.")
-        if forecast.loss.reference == "base":
+        if forecast.loss.answers:
+            elsewhere = " The server's time is left out." * bool(forecast.job.grpo.server)
+            notes.append(f"The plan takes every answer to be as long as it may, and the rewards to be free.{elsewhere}")
+        if forecast.loss.reference in ("base", "teacher") or swaps_weights(forecast.loss):
             notes.append("The pass through the reference model is in the time, but not in the traffic.")
         elif forecast.loss.reference == "start":
             notes.append(

@@ -6,6 +6,7 @@ from anygauge.job.data_words import describe_data
 from anygauge.memory.inventory import Parameters
 from anygauge.planning.planner import Planner
 from anygauge.planning.result import Option, Plan
+from anygauge.planning.sampling import SamplingCost
 from anygauge.training.reporting.reporter import Facts, Reporter
 from anygauge.training.reporting.summary import describe_parameters, describe_ranks
 
@@ -30,7 +31,7 @@ def _facts(plan: Plan, planner: Planner) -> Facts:
     forecast, (asked, layout, choice, *_) = planner.forecast, planner.outcome
     parameters = Parameters(plan.parameters, plan.active_parameters, plan.trainable_parameters)
     examples = forecast.data.typical.examples
-    noun = ("pair" if forecast.data.pairs else "example") + "s" * (examples > 1)
+    noun = ("pair" if forecast.data.pairs else "answer" if forecast.loss.answers else "example") + "s" * (examples > 1)
     step = f"{examples:,} {noun} ({plan.tokens_per_step:,} tokens)"
     steps = f"each of {step}; how many depends on the data"
     if plan.steps:
@@ -54,6 +55,7 @@ def _facts(plan: Plan, planner: Planner) -> Facts:
         ("Micro-batch", f"{rounds:,} a step, of up to {tokens:,} tokens, recomputation: {choice.batching.recompute}"),
         ("Memory", f"{_size(plan.peak_bytes_per_rank)} on the fullest rank; {room}: {verdict}"),
         ("", split),
+        ("Sampling", _sampling(planner.outcome.sampling)),
         ("Offloaded", _on_host(plan.offloaded_bytes_per_rank)),
         ("Work", f"{plan.flops_per_step:.3g} FLOPs a step"),
         ("Sent a step", ", ".join(f"{kind} {_size(size)}" for kind, size in plan.sent_bytes_per_step.items())),
@@ -69,6 +71,12 @@ def _list(options: list[Option], reporter: Reporter) -> None:
         learns = "changes what is learned" * option.changes_what_is_learned
         remark = "; ".join(filter(None, (learns, _on_host(option.offloaded_bytes_per_rank))))
         reporter.note(f"{figures}  {_pasted(option)}" + (remark and f"  # {remark}"))
+
+
+def _sampling(cost: SamplingCost | None) -> str:
+    if cost is None:
+        return ""
+    return f"{cost.at_once:,} answers at once, in a cache of {_size(cost.peak.activations)}; {_duration(cost.seconds)}"
 
 
 def _on_host(size: int) -> str:

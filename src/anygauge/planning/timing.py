@@ -57,6 +57,15 @@ def step_time(
     return Timing(working * (1 + idle) + ending, idle / (1 + idle))
 
 
+def decoding_seconds(workload: Workload, sequences: int, bytes_read: float, hardware: Profile) -> float:
+    """For one more token of each sequence. The memory, the products or the host's launches set the pace."""
+    config = workload.inventory.config
+    rate = 1e12 * (hardware.fp32_tflops if workload.kernels.size == 4 else hardware.tflops)
+    products = 2 * sequences * (sum(config.layer_costs) + config.head_cost) / workload.layout.tensor
+    reading = bytes_read / (1e9 * hardware.memory_bandwidth * _BANDWIDTH_SHARE)
+    return max(reading, products / (rate * _PRODUCT_SHARE), len(config.sublayer_configs) * _LAUNCH_SECONDS / 3)
+
+
 def _computing(
     run: SettledWorkload,
     keeping: SettledWorkload,

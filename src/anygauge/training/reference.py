@@ -7,6 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from anygauge.models.lora import without_adapters
+from anygauge.models.loss import Loss
 from anygauge.models.pack import Pack
 from anygauge.models.weights.starting import StartingWeights
 from anygauge.parallel.placement import local, trained_parameters, trained_state
@@ -29,6 +30,11 @@ def base_model(engine: Engine) -> Iterator[Engine]:
     """This model with its adapters switched off. Under FSDP2, nothing is gathered while the weights change."""
     with engine.in_evaluation(), without_adapters(engine.modules), engine.in_evaluation():
         yield engine
+
+
+def swaps_weights(loss: Loss) -> bool:
+    """Pairs need no `StartingModel`: they are all scored before the first step, and the run stores that."""
+    return loss.reference == "start" and loss.examples != "pairs"
 
 
 class StartingModel:

@@ -118,7 +118,7 @@ def batches(items: Iterable[T], texts: Callable[[T], list[str]], characters: int
 
 def _write(folder: Path, reading: FileReading, template: Template, data: DataSection, progress: OnProgress) -> None:
     path, tally, digest = reading.path, Tally(eos_id=template.tokenizer.eos_id), hashlib.sha256()
-    tally.drops_long_rows = data.drop_long_rows
+    tally.drops_long_rows = data.drop_long_rows or reading.kind == "ranked"
     with (
         (folder / "ids").open("wb") as ids_file,
         (folder / "trained").open("wb") as trained_file,
@@ -132,7 +132,7 @@ def _write(folder: Path, reading: FileReading, template: Template, data: DataSec
         note_offsets_file.write(bytes(8))
         for line, examples in _examples(Pass(reading, tally, folder), template, data, tally, progress):
             kept = [(each, trained) for each in examples if any(trained := _mask(each))]
-            if data.drop_long_rows and any(each.full_length > data.seq_len for each in examples):
+            if tally.drops_long_rows and any(each.full_length > data.seq_len for each in examples):
                 kept = []
             first = tally.rows - tally.dropped + tally.continuations
             _count(tally, line, examples, len(kept), data.seq_len)

@@ -58,7 +58,7 @@ class WholeChats:
 
 
 class RankedLayout(RowEncoder):
-    """A pair that is too long is left out, since a cut one may have lost all that tells its answers apart."""
+    """Nothing is cut. A pair that is too long is left out, as a cut could take all that tells its answers apart."""
 
     def __init__(self, texts: list[str], opening: list[int]) -> None:
         self.texts, self._opening = texts, opening
@@ -66,7 +66,5 @@ class RankedLayout(RowEncoder):
     def example(self, encoded: list[Encoded], seq_len: int) -> Example:
         chosen, rejected = (self._opening + each.ids for each in encoded)
         longest = max(len(chosen), len(rejected))
-        trained = [
-            place == len(ids) - 1 and longest <= seq_len for ids in (chosen, rejected) for place in range(len(ids))
-        ]
+        trained = [place == len(ids) - 1 for ids in (chosen, rejected) for place in range(len(ids))]
         return Example(chosen + rejected, trained, longest, split=len(chosen))

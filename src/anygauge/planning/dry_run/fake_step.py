@@ -3,8 +3,9 @@
 import itertools
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ from anygauge.kernels.dispatch import Fast
 from anygauge.losses import choose_loss
 from anygauge.memory.workload import MicroBatching
 from anygauge.models.layers.moe import MoE
+from anygauge.models.loss import ExampleKind
 from anygauge.models.pack import Batch
 from anygauge.models.spec import ModelSpec
 from anygauge.optim import OPTIMIZERS
@@ -37,6 +39,7 @@ from anygauge.planning.dry_run.fake_tensors import FakeStorage, FakeTensors
 from anygauge.planning.dry_run.module_tracker import ModuleTracker
 from anygauge.planning.dry_run.stand_ins import EvenDispatch, fake_world
 from anygauge.training.engine import Engine
+from anygauge.training.reference import swaps_weights
 from anygauge.training.run.loading import build_engine, connect
 from anygauge.training.run.model_spec import find_spec
 from anygauge.training.skipping import FIRST_LOSS_SCALE
@@ -118,10 +121,12 @@ def _step(
             batching.recompute,
             batching.full_sharding,
         )
+    if swaps_weights(engine.loss) or engine.loss.reference == "teacher":  # the model stands in for them
+        engine.reference = partial(nullcontext, engine)
     for module in engine.modules.modules():
         if isinstance(module, MoE):
             module.dispatch = EvenDispatch
-    batch = _mock_batch(job, spec, pairs, engine, batching.tokens)
+    batch = _mock_batch(job, spec, engine, batching.tokens)
     where.follow(engine.stages.values())
     with fake:
         optimizer = OPTIMIZERS[job.optimizer.kind](engine.modules, job.optimizer)
@@ -130,15 +135,16 @@ def _step(
     return len(batch.packs)
 
 
-def _mock_batch(job: Job, spec: ModelSpec, pairs: bool, engine: Engine, budget: int) -> Batch:
+def _mock_batch(job: Job, spec: ModelSpec, engine: Engine, budget: int) -> Batch:
     """A whole step is dealt. Of this rank's share, as few micro-batches are kept as reach all of the code."""
     examples, length, vocabulary = job.train.batch_size, job.data.seq_len, spec.family.vocab_size
     if spec.family.has_position_table:  # rows may well be shorter than data.seq_len
         length = min(length, spec.config.max_positions or length)
+    if answers := engine.loss.answers:
+        examples, length = examples * answers.count, length + answers.max_tokens
     corpus = MockCorpus("mock", "data.train", examples * length + 1, vocabulary)
-    windows = (_MockPairs if pairs else Windows)(
-        "mock", [Stretch(corpus, range(examples))], Windowing(length), True, vocabulary
-    )
+    windows = _MockExamples("mock", [Stretch(corpus, range(examples))], Windowing(length), True, vocabulary)
+    windows.kind = engine.loss.examples
     own = share_of(windows, np.arange(examples), Group(job.launch.groups))
     *earlier, last = engine.micro_batches(windows, own, budget, trains=True)
     lengths = windows.lengths(np.arange(examples))
@@ -146,11 +152,20 @@ def _mock_batch(job: Job, spec: ModelSpec, pairs: bool, engine: Engine, budget: 
     return Batch([*earlier[: max(1, engine.mesh.pipeline.size - 1)], last], tokens, tokens, lengths)
 
 
-class _MockPairs(Windows):
-    """A window is both answers."""
+class _MockExamples(Windows):
+    """With whatever a loss reads beside the tokens. A window is both answers of a pair."""
+
+    kind: ExampleKind
+
+    @property
+    def _sides(self) -> int:
+        return 2 if self.kind in ("pairs", "ranked") else 1
 
     def segments(self, index: int) -> list[Segment]:
-        return [each._replace(extras={"reference": 0.0}) for each in super().segments(index)] * 2
+        (one,) = super().segments(index)
+        by_token = dict.fromkeys(("advantage", "weight", "server", "stands_for"), np.ones(len(one.inputs)))
+        extras = {"any": {}, "prompts": by_token}.get(self.kind, {"reference": 0.0, "is_good": 1.0})
+        return [one._replace(extras=extras)] * self._sides
 
     def lengths(self, indices: Indices) -> Indices:
-        return 2 * super().lengths(indices)
+        return self._sides * super().lengths(indices)

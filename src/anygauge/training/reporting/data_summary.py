@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from anygauge.data.datasets.dataset import files_read
+from anygauge.data.datasets.labelled import LabelledAnswers
 from anygauge.data.datasets.packs import Packs
 from anygauge.data.datasets.rows import Rows
 from anygauge.data.datasets.token_cache import TokenFile
@@ -54,18 +55,25 @@ def _row_facts(inputs: Inputs, train: Rows, counts: str) -> Facts:
     formats = ", ".join(sorted({name for tally in tallies for name in tally.formats}))
     median, long = np.percentile(train.all_lengths, [50, 95], method="nearest")
     trained_share = sum(tally.trained_tokens for tally in tallies) / sum(tally.tokens for tally in tallies)
-    long_rows = "Rows dropped" if inputs.job.data.drop_long_rows else "Rows cut"
+    long_rows = "Rows dropped" if inputs.job.data.drop_long_rows or inputs.loss.examples == "ranked" else "Rows cut"
+    use = {"prompts": "before the answers are sampled", "ranked": "scored at each answer's end"}
     facts: Facts = [
         ("Packs", f"{counts}; those that train hold {len(train.rows):,} rows ({formats})")
         if isinstance(train, Packs)
         else ("Rows", f"{counts} ({formats})"),
         (long_rows, f"{sum(tally.cut for tally in tallies):,} at {inputs.job.data.seq_len:,} tokens"),
-        ("Tokens", f"{train.tokens:,} an epoch, {trained_share:.0%} of them trained"),
+        (
+            "Tokens",
+            f"{train.tokens:,} an epoch, {use.get(inputs.loss.examples, f'{trained_share:.0%} of them trained')}",
+        ),
         ("Lengths", f"median {median:,}, 95th percentile {long:,}, longest {train.longest:,}"),
     ]
     if inputs.template and train.has_conversations:
         facts.append(("Template", inputs.template.name))
-    if split := sum(tally.split for tally in tallies):
+    if isinstance(train, LabelledAnswers):
+        good = len(train.good_ones())
+        facts.append(("Answers", f"{good:,} good and {len(train) - good:,} bad"))
+    elif split := sum(tally.split for tally in tallies):
         sequences = split + sum(tally.continuations for tally in tallies)
         facts.append(("Rows split", f"{split:,} into {sequences:,} examples, as the template rewrites earlier turns"))
     if switched := sum(tally.thinking_switched_on for tally in tallies):

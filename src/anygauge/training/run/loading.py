@@ -27,7 +27,7 @@ from anygauge.parallel.mesh import Mesh
 from anygauge.parallel.sharding import Sharding
 from anygauge.parallel.world import World
 from anygauge.training.engine import Engine
-from anygauge.training.reference import StartingModel, base_model
+from anygauge.training.reference import StartingModel, base_model, swaps_weights
 from anygauge.training.run.preflight import Checked
 from anygauge.training.trials import selection
 from anygauge.training.trials.judge import Decision
@@ -120,7 +120,7 @@ def load(
     engine.lanes = batching.lanes
     checked.weights.load(engine.modules, frozen_only=checkpoint is not None)
     loss, companion = engine.loss, checked.inputs.companion
-    if loss.reference == "start" and loss.examples != "pairs":  # the pairs' scores are worked out once, and stored
+    if swaps_weights(loss):
         engine.reference = StartingModel(engine, checked.weights)
     elif loss.reference == "teacher" and companion:
         teacher = _engine(companion.load(mesh, compute, batching.full_sharding), loss, Sharding())
