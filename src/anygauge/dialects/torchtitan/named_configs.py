@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from anygauge.dialects.torchtitan.python_file import Record
+from anygauge.dialects.torchtitan.python_file import Imported
 
 _Settings = dict[str, Any]
 
@@ -43,7 +43,7 @@ def _qwen(size: str, lr: float, rows: int, steps: int, warmup: int, every: int =
 
 
 def _float8(job: _Settings) -> _Settings:
-    return _with(job, model_spec={"converters": [Record("torchtitan.Float8LinearConverter.Config")]})
+    return _with(job, model_spec={"converters": [Imported("torchtitan.Float8LinearConverter.Config")]})
 
 
 _IN_ORDER = {"shuffle": False}
@@ -109,25 +109,27 @@ NAMED = {
 }
 
 
-def adamw(**settings: Any) -> Record:
+def adamw(**settings: Any) -> Imported:
     """What `default_adamw` gives."""
-    group = Record("torchtitan.ParamGroupConfig", {"pattern": ".*", "optimizer_name": "AdamW"})
+    group = Imported("torchtitan.ParamGroupConfig", {"pattern": ".*", "optimizer_name": "AdamW"})
     group.fields["optimizer_kwargs"] = {"lr": 8e-4, "betas": [0.9, 0.95], "eps": 1e-8, "weight_decay": 0.1} | settings
-    return Record("torchtitan.OptimizersContainer.Config", {"param_groups": [group]})
+    return Imported("torchtitan.OptimizersContainer.Config", {"param_groups": [group]})
 
 
-def named_config(module: str, name: str) -> Record:
+def named_config(module: str, name: str) -> Imported:
     """In the form that reading torchtitan's own file gives."""
     job = dict(NAMED[module][name])
     lr, data, validation_data = job.pop("lr"), job.pop("data"), job.pop("validation_data", None)
-    sections = {key: Record("torchtitan.Config", dict(keys)) for key, keys in job.items() if isinstance(keys, dict)}
+    sections = {key: Imported("torchtitan.Config", dict(keys)) for key, keys in job.items() if isinstance(keys, dict)}
     sections["model_spec"].name = f"torchtitan.models.{module}.model_registry"
     sections["dataloader"] = _loader(data, job.get("dataloader", {}))
     if validation_data:
         sections["validator"].fields["dataloader"] = _loader(validation_data, _IN_ORDER)
-    return Record("torchtitan.trainer.Trainer.Config", job | sections | {"optimizer": adamw(lr=lr)})
+    return Imported("torchtitan.trainer.Trainer.Config", job | sections | {"optimizer": adamw(lr=lr)})
 
 
-def _loader(data: str, keys: _Settings) -> Record:
-    packed = Record("torchtitan.ConcatThenSplitPackingConfig", {"dataset": Record("torchtitan.DATASETS", {"[]": data})})
-    return Record("torchtitan.GrainDataLoader.Config", {"dataset": packed} | keys)
+def _loader(data: str, keys: _Settings) -> Imported:
+    packed = Imported(
+        "torchtitan.ConcatThenSplitPackingConfig", {"dataset": Imported("torchtitan.DATASETS", {"[]": data})}
+    )
+    return Imported("torchtitan.GrainDataLoader.Config", {"dataset": packed} | keys)

@@ -9,7 +9,7 @@ from anygauge.dialects.reading import find_rule, is_there
 from anygauge.dialects.rules import Renamed
 from anygauge.dialects.torchtitan.keys import KEYS
 from anygauge.dialects.torchtitan.named_configs import NAMED, adamw, named_config
-from anygauge.dialects.torchtitan.python_file import Function, Interpreter, Record, Unknown, module_file
+from anygauge.dialects.torchtitan.python_file import Function, Imported, Interpreter, Unknown, module_file
 from anygauge.job.errors import InputError, did_you_mean, first_line
 from anygauge.job.places import user_path
 
@@ -66,7 +66,7 @@ def _meaning(key: str) -> str:
 def _config(reader: Interpreter, module: str, name: str) -> Any:
     """A file wins over the config that torchtitan ships under that name, since people edit their checkouts."""
     places = [f"torchtitan.{part}.{module}" for part in ("models", "experiments")] + [module]
-    file: Path | None = user_path(module) if module.endswith(".py") and is_there(module) else None
+    file: Path | None = user_path(module) if module.lower().endswith(".py") and is_there(module) else None
     if re.fullmatch(r"\w+(\.\w+)*", module) and not file:
         file = next(filter(None, map(module_file, [*(f"{each}.config_registry" for each in places), module])), None)
     if file:
@@ -102,7 +102,7 @@ def _built_in(name: str, given: dict[Any, Any]) -> Any:
     if function == "to_graph_trainer_config":  # it changes only how the model is compiled
         return given[0]
     if function == "model_registry":
-        return Record(name, {"flavor" if key == 0 else key: value for key, value in given.items()})
+        return Imported(name, {"flavor" if key == 0 else key: value for key, value in given.items()})
     if (shipped := _SHIPPED.fullmatch(module)) and function in NAMED.get(shipped[1], ()):
         return named_config(shipped[1], function)
     if function.islower() and module.endswith("config_registry"):
@@ -112,7 +112,7 @@ def _built_in(name: str, given: dict[Any, Any]) -> Any:
 
 def _kind(value: Any) -> str:
     """The name of one of torchtitan's classes, or the whole name of anything else."""
-    if not isinstance(value, Record):
+    if not isinstance(value, Imported):
         return "code of your own"
     name = value.name.removesuffix(".Config")
     return name.rpartition(".")[2] if name.startswith("torchtitan.") else name
@@ -127,14 +127,14 @@ class _Flattening:
             raise InputError(f"This config is for {_kind(config)}. Only those of torchtitan's Trainer are supported.")
         sections = dict(config.fields)
         loader, optimizer = sections.pop("dataloader", None), sections.pop("optimizer", None)
-        has_groups = isinstance(optimizer, Record) and "param_groups" in optimizer.fields
+        has_groups = isinstance(optimizer, Imported) and "param_groups" in optimizer.fields
         yield "version", "2026-08" if _kind(loader) == "GrainDataLoader" else "2026-06" if has_groups else "2026-02"
         yield from self._model(sections.pop("model_spec", None))
         yield from self._loader("dataloader", loader) if loader else ()
         yield from self._optimizer(optimizer) if has_groups else self._section("optimizer", optimizer)
-        if isinstance(validator := sections.get("validator"), Record) and "dataloader" in validator.fields:
+        if isinstance(validator := sections.get("validator"), Imported) and "dataloader" in validator.fields:
             yield from self._loader("validator.dataloader", validator.fields.pop("dataloader"))
-        if isinstance(converters := sections.pop("model_converters", None), Record):
+        if isinstance(converters := sections.pop("model_converters", None), Imported):
             yield "model_spec.converters", [_kind(each) for each in converters.fields.get("converters", ())]
         if _kind(sections.get("loss")).startswith("Chunked"):
             sections["loss"] = sections["loss"].fields.get("loss_fn")
@@ -146,7 +146,7 @@ class _Flattening:
 
     def _section(self, name: str, value: Any) -> _Keys:
         if (
-            isinstance(value, Record)
+            isinstance(value, Imported)
             and value.name.startswith("torchtitan.")
             and (name in _CLASSES or name not in KEYS)
         ):
@@ -161,11 +161,11 @@ class _Flattening:
             items = [self._plain(each) for each in (value.values() if isinstance(value, dict) else value)]
             whole = dict(zip(value, items, strict=True)) if isinstance(value, dict) else items
             return next((each for each in items if isinstance(each, Unknown)), whole)
-        return Unknown(_kind(value)) if isinstance(value, Record | Function) else value
+        return Unknown(_kind(value)) if isinstance(value, Imported | Function) else value
 
     def _model(self, spec: Any) -> _Keys:
-        if not (isinstance(spec, Record) and (found := _MODEL.fullmatch(spec.name))):
-            name = spec.name if isinstance(spec, Record) else _kind(spec)
+        if not (isinstance(spec, Imported) and (found := _MODEL.fullmatch(spec.name))):
+            name = spec.name if isinstance(spec, Imported) else _kind(spec)
             raise InputError(f"This config's model_spec comes from {name}. Only torchtitan's own models are supported.")
         yield "model_spec.name", found[1]
         for key, value in spec.fields.items():
@@ -174,7 +174,7 @@ class _Flattening:
             elif not _is_only_read(value, spec, key):
                 yield f"model_spec.{key}", self._plain(value)
 
-    def _optimizer(self, optimizer: Record) -> _Keys:
+    def _optimizer(self, optimizer: Imported) -> _Keys:
         *special, usual = optimizer.fields.pop("param_groups")
         if special or usual.fields["pattern"] != ".*":
             yield "optimizer.param_groups", [self._plain(each.fields["pattern"]) for each in (*special, usual)]
@@ -194,7 +194,7 @@ class _Flattening:
             if "PackingConfig" not in _kind(packing):
                 return
             yield from self._data_set(name, packing.fields["dataset"])
-        yield from self._section(name, Record(loader.name, fields))
+        yield from self._section(name, Imported(loader.name, fields))
 
     def _data_set(self, name: str, data: Any) -> _Keys:
         if _kind(data) == "DATASETS":
@@ -216,24 +216,24 @@ class _Flattening:
         if (_kind(processor), function) == ("TextProcessor", None):
             return {"text": "text"}
         try:
-            result = self._reader.call(function, {0: Record("row")}) if isinstance(function, Function) else None
+            result = self._reader.call(function, {0: Imported("row")}) if isinstance(function, Function) else None
         except InputError:
             result = None
         match result:
-            case Record("row", {"[]": text}):
+            case Imported("row", {"[]": text}):
                 return {"text": text}
             case [
-                {"role": "user", "content": Record("row", {"[]": question}), **asked},
-                {"role": "assistant", "content": Record("row", {"[]": answer}), **answered},
+                {"role": "user", "content": Imported("row", {"[]": question}), **asked},
+                {"role": "assistant", "content": Imported("row", {"[]": answer}), **answered},
             ] if not (asked or answered):
                 return {"instruction": question, "output": answer}
         return "a Python function"
 
 
-def _is_only_read(value: Any, owner: Record, key: Any) -> bool:
+def _is_only_read(value: Any, owner: Imported, key: Any) -> bool:
     """Naming an attribute makes a record of it, which stays empty of values unless something is assigned within."""
     return (
-        isinstance(value, Record)
+        isinstance(value, Imported)
         and value.name == f"{owner.name}.{key}"
         and all(_is_only_read(each, value, inner) for inner, each in value.fields.items())
     )

@@ -28,7 +28,7 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 
 
 @dataclass(eq=False)
-class Record:
+class Imported:
     """What calling, or only naming, something imported gives. Positional arguments are under their numbers."""
 
     name: str
@@ -53,7 +53,7 @@ class Function:
         return len(self.node.args.args) > len(self.node.args.defaults)
 
 
-_OPAQUE = (Record, Unknown, Function)
+_OPAQUE = (Imported, Unknown, Function)
 
 
 def module_file(module: str) -> Path | None:
@@ -116,13 +116,13 @@ class Interpreter:
                 case ast.ClassDef(name):
                     names[name] = _unknown(node, path)
                 case ast.Import(aliases):
-                    names |= {each.asname or each.name: Record(each.name) for each in aliases}
+                    names |= {each.asname or each.name: Imported(each.name) for each in aliases}
                 case ast.ImportFrom(module, aliases, level):
                     names |= {
                         each.asname or each.name: self._import(module, each.name, level, path) for each in aliases
                     }
                 case ast.Expr(ast.Call(ast.Attribute(owner, "append"), [item])):
-                    if isinstance(listed := self._value(owner, path, names), Record) and not listed.fields:
+                    if isinstance(listed := self._value(owner, path, names), Imported) and not listed.fields:
                         self._assign(owner, listed := [], path, names)  # a list that was left to its default
                     listed.append(self._value(item, path, names))
                 case ast.Expr(ast.Call(ast.Name(name)) as call) if isinstance(names.get(name), Function):
@@ -143,13 +143,13 @@ class Interpreter:
             file = module_file(str(module)) if str(module).endswith("config_registry") else None
         if file and file.stem == "config_registry" and file.is_file() and name in self.module(file):
             return self.module(file)[name]
-        return Record(f"{module}.{name}")
+        return Imported(f"{module}.{name}")
 
     def _assign(self, target: ast.expr, value: Any, path: Path, names: dict[str, Any]) -> None:
         match target:
             case ast.Name(name):
                 names[name] = value
-            case ast.Attribute(owner, name) if isinstance(record := self._value(owner, path, names), Record):
+            case ast.Attribute(owner, name) if isinstance(record := self._value(owner, path, names), Imported):
                 record.fields[name] = value
             case ast.Subscript(owner, ast.Constant(key)) if isinstance(items := self._value(owner, path, names), dict):
                 items[key] = value
@@ -180,27 +180,27 @@ class Interpreter:
                     return result if len(str(result)) < 1000 else _unknown(node, path)
             case ast.IfExp(test, then, otherwise) if type(holds := of(test)) not in _OPAQUE:
                 return of(then if holds else otherwise)
-            case ast.Attribute(owner, name) if isinstance(record := of(owner), Record):
+            case ast.Attribute(owner, name) if isinstance(record := of(owner), Imported):
                 # A section that was left to its defaults comes to be when it is first named.
-                return record.fields.setdefault(name, Record(f"{record.name}.{name}"))
+                return record.fields.setdefault(name, Imported(f"{record.name}.{name}"))
             case ast.Subscript(owner, ast.Constant(key)):
                 whole = of(owner)
-                if isinstance(whole, Record):
-                    return Record(whole.name, {"[]": key})
+                if isinstance(whole, Imported):
+                    return Imported(whole.name, {"[]": key})
                 return whole if isinstance(whole, Unknown) else whole[key]
             case ast.Call(function, arguments, keywords) if all(each.arg for each in keywords):
                 given: dict[Any, Any] = dict(enumerate(map(of, arguments)))
                 given |= {each.arg: of(each.value) for each in keywords}
                 if isinstance(called := of(function), Function):
                     return self.call(called, given)
-                if isinstance(called, Record):
+                if isinstance(called, Imported):
                     return self._imported(called.name, given)
         return _unknown(node, path)
 
     def _imported(self, name: str, given: dict[Any, Any]) -> Any:
-        if name == "dataclasses.replace" and isinstance(original := given.pop(0, None), Record):
-            return Record(original.name, original.fields | given)
-        return self._built_in(name, given) or Record(name, given)
+        if name == "dataclasses.replace" and isinstance(original := given.pop(0, None), Imported):
+            return Imported(original.name, original.fields | given)
+        return self._built_in(name, given) or Imported(name, given)
 
 
 def _unknown(node: ast.stmt | ast.expr, path: Path) -> Unknown:
