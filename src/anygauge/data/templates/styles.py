@@ -94,7 +94,7 @@ _GLM4 = Style(
 )
 _GRANITE_ROLE = "<|start_of_role|>{}<|end_of_role|>"
 _GRANITE = replace(
-    _closed_by("<|end_of_text|>", *map(_GRANITE_ROLE.format, ("system", "user", "assistant")), after="\n"),
+    _closed_by("<|end_of_text|>", *(*map(_GRANITE_ROLE.format, ("system", "user", "assistant")), "\n")),
     end_becomes_eos=False,
 )
 

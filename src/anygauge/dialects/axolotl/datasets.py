@@ -68,7 +68,7 @@ def read_datasets(job: Reading, trainer: str) -> None:
                     "type", _SHAREGPT if is_old else f"it is not supported. For {trainer} these are: {types}"
                 )
                 continue
-            mapping = {"columns": _columns(dataset), "roles": _roles(dataset)}
+            mapping = {"columns": _columns(dataset, trainer), "roles": _roles(dataset)}
             sources += [each | {name: own for name, own in mapping.items() if own} for each in sources_of(dataset)]
             if job.overridden("data.train") and key == "data.train":  # other rows of the same kind
                 job.settings |= {f"data.{name}": own or None for name, own in mapping.items()}
@@ -95,7 +95,7 @@ def _template(job: Reading, dataset: Reading) -> str | None:
     return template
 
 
-def _columns(dataset: Reading) -> dict[str, Any]:
+def _columns(dataset: Reading, trainer: str) -> dict[str, Any]:
     kind = dataset["type"]
     if kind is None:
         return {}
@@ -107,7 +107,10 @@ def _columns(dataset: Reading) -> dict[str, Any]:
     if kind.startswith("bradley_terry"):
         return {"prompt": "input"} | _UNREAD
     named = {ours: dataset[theirs] for theirs, ours in _FIELDS.items() if dataset[theirs] not in (None, ours)}
-    return ({} if kind.endswith("argilla") else {"messages": "messages"}) | named | _UNREAD
+    if trainer == "sft":
+        return {"messages": "messages"} | named | _UNREAD
+    prompt = {} if kind.endswith("argilla") else {"prompt": named.pop("messages", "messages")}  # it may be a text
+    return prompt | named | {"input": None, "system": None} | _UNREAD
 
 
 def _roles(dataset: Reading) -> dict[str, str]:

@@ -117,7 +117,9 @@ def _trainer_defaults(job: Reading) -> None:
     if job["warmup_steps"] == 1:
         job.replace("warmup_steps", 2)
     if not (job.has("warmup_steps") or job.has("warmup_ratio")):
-        job.change("warmup_ratio", f"{_USUAL_WARMUP}, but not held to {_LONGEST_WARMUP} steps. Set warmup_steps")
+        job.change(
+            "the warm-up", f"{_USUAL_WARMUP:.0%} of the run, but not held to {_LONGEST_WARMUP} steps. Set warmup_steps"
+        )
         job.default("warmup_ratio", _USUAL_WARMUP)
     elif job["warmup_ratio"] and not job.has("warmup_steps"):
         of_what = ". It is of max_steps, even where the epochs are shorter" * (job["max_steps"] > 0)

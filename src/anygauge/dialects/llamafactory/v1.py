@@ -11,12 +11,24 @@ from anygauge.dialects.hf_trainer.trainer import read_launch_variables
 from anygauge.dialects.llamafactory.keys import DPO_VARIANTS, FREEZE_KEYS
 from anygauge.dialects.llamafactory.methods import read_freezing, read_pair_loss
 from anygauge.dialects.reading import Reading, is_there
-from anygauge.dialects.rules import Renamed, changed, into, no_effect, plain, refused, table, to, with_defaults, within
+from anygauge.dialects.rules import (
+    Renamed,
+    Rule,
+    changed,
+    into,
+    no_effect,
+    plain,
+    refused,
+    table,
+    to,
+    with_defaults,
+    within,
+)
 from anygauge.job.load import read_document
 
 _OF_PEFT = {"r": "lora_r", "target_modules": "lora_target_modules", "modules_to_save": "lora_modules_to_save"}
 _OF_PEFT |= {key: key for key in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora", *FREEZE_KEYS)}
-_MUON = {
+_MUON: dict[str, Rule] = {
     "momentum": into("optimizer.muon_momentum", NonNegativeFloat),
     "nesterov": into("optimizer.muon_nesterov", bool),
     "ns_steps": into("optimizer.muon_steps", PositiveInt),
@@ -56,7 +68,7 @@ _KEYS = table(
     {f"peft_config.{own}": Renamed(key) for own, key in _OF_PEFT.items()},
     with_defaults(LORA_KEYS, lora_r=8, lora_alpha=16, lora_target_modules="all"),
     FREEZE_KEYS,
-    within("optim_config", _MUON),
+    within("optim_config", {**_MUON}),
     DPO_VARIANTS,
     changed("checkpoints follow save_steps", "save_epochs"),
     refused("a batch that is counted in tokens", "batching_strategy", "normal", "padding_free"),

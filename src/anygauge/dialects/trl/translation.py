@@ -3,7 +3,6 @@
 from anygauge.dialects.hf_trainer.lora import read_lora, without_lora
 from anygauge.dialects.hf_trainer.trainer import launched_model_ranks, read_trainer
 from anygauge.dialects.reading import Reading
-from anygauge.dialects.rules import plain
 from anygauge.dialects.trl.datasets import is_open_r1, read_datasets
 from anygauge.dialects.trl.keys import SFT_KEYS
 from anygauge.dialects.trl.methods import read_method
@@ -11,7 +10,7 @@ from anygauge.dialects.trl.trainers import trainer_of
 from anygauge.job.data_keys import MAX_SEQ_LEN
 
 _RATES = {"sft": 2e-5, "gkd": 2e-5, "reward": 1e-4}  # the others' is 1e-6
-_HALF_TYPES = ("bfloat16", "float16", "auto")
+_HALF_TYPES = {"bfloat16": "bf16", "float16": "fp16", "auto": "auto"}
 
 
 def translate(job: Reading) -> None:
@@ -40,7 +39,8 @@ def _model(job: Reading) -> None:
         read_lora(job)
     else:
         without_lora(job, "use_peft is not set, so every weight trains")
-    if plain(job["dtype"]) in _HALF_TYPES and not job["use_peft"]:
+    job.settings["train.precision"] = _HALF_TYPES.get(str(job["dtype"]), "fp32")  # unless bf16 or fp16 is on
+    if str(job["dtype"]) in _HALF_TYPES and not job["use_peft"]:
         job.change("dtype", "trained weights and AdamW's moments stay in fp32, so that small updates count")
     if job["router_aux_loss_coef"]:
         job.settings["train.balance_loss_weight"] = job["router_aux_loss_coef"]
