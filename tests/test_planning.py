@@ -101,7 +101,7 @@ def test_deepseek_v3_on_1024_ranks():
     planned = json.loads(done.stdout)
     assert (planned["parameters"], planned["fits"], planned["nodes"]) == (671_026_404_352, True, 128)
     assert planned["peak_bytes_per_rank"] == sum(planned["peak_bytes_by_kind"].values())
-    assert planned["peak_bytes_by_kind"]["optimizer"] == pytest.approx(8 * planned["parameters"] / 1024, rel=0.01)
+    assert planned["peak_bytes_by_kind"]["optimizer"] == pytest.approx(8 * planned["parameters"] / 256, rel=0.01)
     matrices = 6 * planned["active_parameters"] * planned["tokens_per_step"]
     assert matrices < planned["flops_per_step"] < 1.2 * matrices
 

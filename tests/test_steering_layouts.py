@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import steering_support
 import support
+import test_graphs
 import torch
 from ranks import on_ranks
 from steering_support import saved_steps, stop_after, windows_of
@@ -20,6 +21,7 @@ from anygauge.training.reporting.reporter import Reporter
 from anygauge.training.run.inputs import gather_inputs
 
 corpora, make_run = steering_support.corpora, steering_support.make_run
+made, own_verdicts = test_graphs.made, test_graphs.own_verdicts
 
 MEASURES = ("train.log_layers_every=2", "train.steps=2")
 
@@ -94,10 +96,17 @@ def test_the_diagnostics_make_the_host_read_nothing_inside_a_step(make_run, monk
     assert reads[0] == reads[1] == reads[2]
 
 
+def test_a_replayed_graph_gives_each_sources_loss(make_run, made):
+    replayed = train(make_run("data.weights=9,1"))
+    plain = train(make_run("data.weights=9,1", "parallel.cuda_graphs=false", output="plain"))
+    assert sum(graph.replays for graph in made) >= 4 and 8 < len(diagnostics(plain)) < 16
+    assert diagnostics(replayed) == pytest.approx(diagnostics(plain), rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("family", "ranks", "layout"),
     [
-        ("llama", 2, ["parallel.replicate=2"]),
+        support.thorough("llama", 2, ["parallel.replicate=2"]),
         ("llama-tied", 4, ["parallel.pipeline=2", "parallel.shard=2"]),
         ("llama", 4, ["parallel.tensor=2", "parallel.sequence=true", "parallel.ring=2"]),
         ("qwen3-moe", 2, ["parallel.expert=2"]),
@@ -109,7 +118,7 @@ def test_the_diagnostics_are_the_same_on_any_layout(make_run, family, ranks, lay
     assert len(alone) > 15 and diagnostics(run) == pytest.approx(alone, rel=1e-4)
 
 
-@pytest.mark.parametrize("layout", ["parallel.shard=2", "parallel.pipeline=2"])
+@pytest.mark.parametrize("layout", ["parallel.shard=2", support.thorough("parallel.pipeline=2")])
 def test_two_ranks_rewind_after_a_spike_as_one_does(make_run, tmp_path, layout):
     tokens = np.arange(21 * 32 + 1) % 5 + 3
     tokens[19 * 32 + 1 : 20 * 32] = np.random.default_rng(0).integers(100, 300, 31)
