@@ -11,6 +11,7 @@ import numpy as np
 
 from anygauge.data.datasets.cache import OnProgress, cached
 from anygauge.data.datasets.indexed import IndexedFile
+from anygauge.data.datasets.instruction_files import holds_rows, read_prepared
 from anygauge.data.datasets.labelled import LabelledAnswers
 from anygauge.data.datasets.packs import Packs
 from anygauge.data.datasets.pairs import Pairs, RankedPairs
@@ -116,6 +117,7 @@ class Reader:
 
     def _takes_windows(self, sources: list[DataSource]) -> bool:
         mode, tokenized = self.data.mode, [each for each in sources if _is_tokenized(each)]
+        tokenized = [each for each in tokenized if not (each.files and all(holds_rows(f, mode) for f in each.files))]
         if self.kind != "any":
             if tokenized:
                 raise InputError(f"{tokenized[0].name} has only running text, and this train.method needs rows.")
@@ -169,7 +171,10 @@ class Reader:
         return Packs(rows, self.data.seq_len, self.data.attend_across_documents) if self.data.mode == "packs" else rows
 
     def _rows(self, reading: FileReading) -> TokenFile:
-        file = tokenize(reading, self.template(), self.data, self.progress)
+        if holds_rows(reading.path, self.data.mode):
+            file = read_prepared(reading.path, self.data, reading.max_rows)
+        else:
+            file = tokenize(reading, self.template(), self.data, self.progress)
         if file.tally.highest_id >= self.vocabulary:
             raise InputError(
                 f"{file.path} uses token id {file.tally.highest_id:,}, but the model has {self.vocabulary:,} tokens. "

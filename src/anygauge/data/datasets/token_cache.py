@@ -117,8 +117,16 @@ def batches(items: Iterable[T], texts: Callable[[T], list[str]], characters: int
 
 
 def _write(folder: Path, reading: FileReading, template: Template, data: DataSection, progress: OnProgress) -> None:
-    path, tally, digest = reading.path, Tally(eos_id=template.tokenizer.eos_id), hashlib.sha256()
-    tally.drops_long_rows = data.drop_long_rows or reading.kind == "ranked"
+    tally = Tally(eos_id=template.tokenizer.eos_id, drops_long_rows=reading.kind == "ranked")
+    rows = _examples(Pass(reading, tally, folder), template, data, tally, progress)
+    write_examples(folder, reading.path, rows, tally, data)
+
+
+def write_examples(
+    folder: Path, path: Path, rows: Iterable[tuple[int, list[Example]]], tally: Tally, data: DataSection
+) -> None:
+    digest = hashlib.sha256()
+    tally.drops_long_rows |= data.drop_long_rows
     with (
         (folder / "ids").open("wb") as ids_file,
         (folder / "trained").open("wb") as trained_file,
@@ -130,7 +138,7 @@ def _write(folder: Path, reading: FileReading, template: Template, data: DataSec
     ):
         offsets_file.write(bytes(8))
         note_offsets_file.write(bytes(8))
-        for line, examples in _examples(Pass(reading, tally, folder), template, data, tally, progress):
+        for line, examples in rows:
             kept = [(each, trained) for each in examples if any(trained := _mask(each))]
             if tally.drops_long_rows and any(each.full_length > data.seq_len for each in examples):
                 kept = []

@@ -3,7 +3,7 @@
 import datetime
 from dataclasses import replace
 
-from anygauge.data.formats.conversation import Conversation, RowError
+from anygauge.data.formats.conversation import Conversation
 from anygauge.data.formats.prompts import Prompt
 from anygauge.data.templates.jinja import Jinja
 from anygauge.data.templates.rendering import Renderer
@@ -31,10 +31,8 @@ class LabelledLayout(RowEncoder):
 class PromptLayout(RowEncoder):
     """The prompt as it is served, and then the row's own answer, if any, for the task metrics."""
 
-    def __init__(self, prompt: Prompt, ids: list[int], end: int, seq_len: int) -> None:
+    def __init__(self, prompt: Prompt, ids: list[int], end: int) -> None:
         self._prompt, self._ids, self._end = prompt, ids, end
-        if len(self._ids) > seq_len:  # a cut prompt would be another question
-            raise RowError(f"the prompt has {len(self._ids):,} tokens. Shorten it, or raise data.seq_len")
         self.texts = [prompt.expected or ""]
 
     def example(self, encoded: list[Encoded], seq_len: int) -> Example:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from anygauge.data.formats.conversation import Conversation, Pair
+from anygauge.data.formats.conversation import Conversation, Pair, RowError
 from anygauge.data.formats.labelled_rows import Verdicts
 from anygauge.data.formats.prompts import Prompt
 from anygauge.data.formats.reading import Content
@@ -31,7 +31,10 @@ class RowLayouts:
                 each = [self._conversation(one, "last_answer", has_prompt=True) for one in conversations]
                 return LabelledLayout(each, are_good), conversations[0]
             case Prompt():
-                return PromptLayout(content, self._prompt(content), template.stop_ids[0], seq_len), content.conversation
+                ids = self._prompt(content)
+                if len(ids) > seq_len and not self.data.drop_long_rows:  # a cut prompt would be another question
+                    raise RowError(f"the prompt has {len(ids):,} tokens. Shorten it, or raise data.seq_len")
+                return PromptLayout(content, ids, template.stop_ids[0]), content.conversation
         return self._conversation(content, self.data.train_on, form == "prompt/completion"), content
 
     def _conversation(self, conversation: Conversation, train_on: TrainOn, has_prompt: bool) -> RowEncoder:

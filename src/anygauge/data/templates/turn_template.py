@@ -155,7 +155,7 @@ class _Turns(RowEncoder):
         kept, room = [], seq_len - len(self.end)
         for question, answer, trains in exchanges[::order]:
             if room > 0:
-                answer = answer[: _room_for_answer(len(question), len(answer), room)]
+                answer = answer[: room_for_answer(len(question), len(answer), room)]
                 question = question[: room - len(answer)]
                 room -= len(question) + len(answer)
                 kept.append((question, answer, trains))
@@ -172,10 +172,10 @@ class _Turns(RowEncoder):
         return Example(ids, trained, sum(map(len, turns)) + len(self.end), ends)
 
     def room_for_prompt(self, prompt: int, answer: int, seq_len: int) -> int:
-        return min(prompt, seq_len - min(answer, _room_for_answer(prompt, answer, seq_len)))
+        return min(prompt, seq_len - min(answer, room_for_answer(prompt, answer, seq_len)))
 
 
-def _room_for_answer(question: int, answer: int, room: int) -> int:
+def room_for_answer(question: int, answer: int, room: int) -> int:
     """A side that needs under half of the room stays whole. Otherwise both lose in proportion."""
     if 2 * answer < room:
         return answer

@@ -1,0 +1,255 @@
+"""Megatron's other programs, its later models and optimizers, and MindSpeed's fine-tuning."""
+
+import json
+import shlex
+
+import numpy as np
+import pytest
+import support
+import torch
+from test_megatron import BASE, LATENT, LLAMA, SIZES, assert_converts, changes, flags, spec
+
+import anygauge
+from anygauge import InputError, load_job
+from anygauge.data.datasets.indexed import write_indexed
+from anygauge.training.reporting.reporter import Reporter
+from anygauge.training.run.inputs import gather_inputs
+
+EXPERTS = "--num-experts 8 --moe-ffn-hidden-size 16"
+MINDSPEED = "--spec mindspeed_llm.tasks.models.spec.{}_spec layer_spec".format
+TUNING = "--stage sft --is-instruction-dataset --seq-length 12 --lr 1e-2 --micro-batch-size 2 --split 100,0,0"
+DELTA_NET = "--qk-layernorm --linear-key-head-dim 8 --linear-value-head-dim 8 --linear-num-key-heads 2"
+SKIP = -100
+
+
+def inputs_of(job):
+    return gather_inputs(job, Reporter())
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("--vocab-file bert-vocab.json", "pretrain_bert.py"),
+        ("--vocab-file vocab.txt", "pretrain_bert.py"),
+        ("--bert-no-binary-head", "BERT or T5"),
+        ("--img-h 224 --img-w 224 --patch-dim 16", "sees images"),
+        ("--num-experts 4 --fix-router", "forced routing"),
+        ("--mtp-num-layers 1", "nearest family with such options is glm4_moe"),
+        ("--enable-dsa-indexer", "only with multi_latent_attention"),
+        (f"{LLAMA} {LATENT} --q-lora-rank 8 --enable-dsa-indexer --index-topk-freq 4", "several layers share"),
+        ("--optimizer muon --muon-scale-mode unit_rms_norm", "These are: spectral, shape_scaling"),
+        ("--step-batch-size-schedule '0:2 64:4 640:6'", "equal distances"),
+        ("--stage sft --reset-attention-mask", "Use neat_pack"),
+        ("--stage dpo --dpo-loss-type ipo", "this loss for DPO"),
+        ("--stage sft --data-path rows.json --prompt-type cpm", "lack this template"),
+        ("--lora-target-modules linear_kv", "only linear_qkv"),
+        ("--sft", "These are: default"),
+    ],
+)
+def test_what_would_be_another_run_is_refused(more, message):
+    with pytest.raises(InputError, match=message):
+        flags(more, BASE.replace("--mock-data", ""))
+
+
+def test_gpt2s_files_are_no_sign_of_bert():
+    assert flags("--vocab-file vocab --merge-file merges").model.source == "gpt"
+    assert flags("--vocab-file gpt2-vocab.json").model.source == "gpt"
+
+
+MODELS = {
+    "glm4": (f"{LLAMA} {MINDSPEED('gemma2')} --post-norm --use-glm-rope --rotary-percent 0.5", "post_mlp_layernorm"),
+    "glm4_moe": (
+        f"{LLAMA} {EXPERTS} --moe-router-score-function sigmoid --moe-router-num-groups 4 --moe-router-group-topk 1 "
+        "--first-k-dense-replace 1 --qk-layernorm --add-qkv-bias --mtp-num-layers 1",
+        "eh_proj",
+    ),
+    "gemma2": (
+        f"{LLAMA.replace('--swiglu', '--gelu-tanh')} {MINDSPEED('gemma2')} --post-norm --input-embeds-norm "
+        "--output-logit-softcapping 30 --interleave-sliding-window 4",
+        "pre_feedforward_layernorm",
+    ),
+    "gpt_oss": (
+        f"{LLAMA.replace('--disable-bias-linear', '').replace('--swiglu', '--quick-geglu')} {EXPERTS} "
+        "--glu-linear-offset 1 --softmax-type learnable --window-size 3,0 --window-attn-skip-freq 2 "
+        "--activation-func-clamp-value 7",
+        "sinks",
+    ),
+    "qwen3_5_text": (
+        f"{LLAMA} {DELTA_NET} --linear-num-value-heads 4 --experimental-attention-variant gated_delta_net "
+        "--linear-attention-freq 2 --attention-output-gate --apply-layernorm-1p --apply-wd-to-qk-layernorm",
+        "in_proj_qkv",
+    ),
+    "qwen3_next": (
+        f"{LLAMA} {EXPERTS} {DELTA_NET} --linear-num-value-heads 4 {MINDSPEED('qwen3_next')} "
+        "--full-attention-interval 2 --n-shared-experts 1 --shared-expert-gate --partial-rotary-factor 0.5",
+        "shared_expert_gate",
+    ),
+    "nemotron_h": (
+        f"{LLAMA.replace('--swiglu', '--squared-relu')} {EXPERTS} --position-embedding-type none --decoupled-lr 0.1 "
+        "--hybrid-layer-pattern 'M*|E-' --mamba-head-dim 8 --mamba-num-groups 2 --mamba-state-dim 8 "
+        "--moe-router-score-function sigmoid --moe-shared-expert-intermediate-size 16",
+        "A_log",
+    ),
+    "deepseek_v32": (
+        f"{LLAMA} {LATENT} --q-lora-rank 8 --enable-dsa-indexer --index-n-heads 2 --index-head-dim 8 --index-topk 4",
+        "indexer",
+    ),
+    "gpt": (
+        f"{EXPERTS} --moe-router-load-balancing-type sinkhorn --moe-z-loss-coeff 0.01 --optimizer muon",
+        "mlp.gate.bias",
+    ),
+}
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_the_later_models_train_from_their_flags(family, tmp_path):
+    more, tensor = MODELS[family]
+    job = flags(f"{more} --num-layers 2 --train-iters 2 --eval-iters 0 --save {tmp_path}/run launch.device=cpu")
+    assert job.model.source == family
+    assert_converts(job, tmp_path)
+    anygauge.train(job, quiet=True)
+    assert any(tensor in name for name in support.saved_tensors(tmp_path / "run/model"))
+
+
+def test_gemmas_caps_and_windows_are_only_those_that_the_job_names():
+    config = spec(flags(MODELS["gemma2"][0])).config
+    mixers = [layer[0].config for layer in config.layers]
+    assert [(each.window, each.softcap) for each in mixers] == [(4, None), (None, None)] * 2
+    assert (config.logit_softcap, mixers[0].scale) == (30, 12**-0.5)
+
+
+def test_mindspeeds_gelu_tanh_is_gated():
+    assert spec(flags("--gelu-tanh")).config.layers[0][1].config.gated
+
+
+@pytest.mark.parametrize(
+    ("kind", "top", "scoring"),
+    [("sinkhorn", 1, "sigmoid"), ("sinkhorn", 2, "softmax"), ("pai_megatron_aux_loss", 2, "softmax")],
+)
+def test_some_kinds_of_balancing_fix_the_routers_weights(kind, top, scoring):
+    job = flags(f"{EXPERTS} --moe-router-load-balancing-type {kind} --moe-router-topk {top} --routed-scaling-factor 2")
+    family = spec(job).family
+    assert (family.scoring_func, family.norm_topk_prob, family.routed_scaling_factor) == (scoring, False, 1)
+    assert job.train.sinkhorn_routing == (kind == "sinkhorn")
+
+
+def test_muon_and_the_tables_rates_have_megatrons_defaults():
+    optimizer = flags("--optimizer muon --decoupled-lr 0.01 --min-lr 1e-4").optimizer
+    assert (optimizer.muon_momentum, optimizer.muon_nesterov, optimizer.muon_rms) == (0.9, False, 1.0)
+    assert optimizer.lr == 1e-3
+    assert [(each.lr, each.min_lr) for each in optimizer.param_groups] == [(0.01, 1e-4)]
+    assert flags("--optimizer muon --muon-scale-mode shape_scaling").optimizer.muon_rms is None
+
+
+@pytest.mark.parametrize("samples", [10, 24, 47, 48, 61])
+def test_a_schedule_of_batch_sizes_takes_megatrons_steps(samples):
+    base = BASE.replace("--train-iters 20", f"--train-samples {samples} --lr-decay-style constant")
+    inputs = inputs_of(flags("--step-batch-size-schedule '0:2 0.192K:4 384:6'", base))
+    sizes = []
+    while sum(sizes) < samples:
+        sizes.append(2 if sum(sizes) < 12 else 4 if sum(sizes) < 24 else 6)
+    assert [len(inputs.order.at(step)) for step in range(1, inputs.steps + 1)] == sizes
+
+
+def test_layers_that_we_lack_do_not_stop_a_model_from_elsewhere(model_folder):
+    assert flags(f"--swiglu-limit 7 {MINDSPEED('grok')} --load {model_folder()}").model.source == str(model_folder())
+
+
+def prepared(prefix, **fields):
+    """As preprocess_data.py writes them, in 32 bits."""
+    for name, rows in fields.items():
+        with write_indexed(prefix.with_name(f"{prefix.name}_packed_{name}_document.idx"), 10**6) as writer:
+            for row in rows:
+                writer.add(row)
+                writer.end_document()
+    return prefix
+
+
+def tuning(model_folder, prefix, more=""):
+    line = f"{TUNING} --load {model_folder()} --data-path {prefix} --train-iters 3 --save {prefix}_run {more}"
+    return load_job(None, [*shlex.split(line), "launch.device=cpu", "train.log_every=1"], dialect="megatron")
+
+
+def sequences(job):
+    rows = inputs_of(job).datasets.train
+    return [[(each.inputs.tolist(), each.targets.tolist()) for each in rows.segments(i)] for i in range(len(rows))]
+
+
+def test_prepared_rows_give_transformers_loss_for_their_labels(model_folder, tmp_path):
+    ids = [[5, 6, 7, 8, 9, 10], [11, 12, 13, 14, 15, 16, 17, 0, 0]]
+    labels = [[SKIP, SKIP, 7, 8, 9, 10], [SKIP, 12, 13, 2, SKIP, 16, 17, SKIP, SKIP]]  # EOS where 14 stands
+    anygauge.train(tuning(model_folder, prepared(tmp_path / "a", input_ids=ids, labels=labels)), quiet=True)
+    model = support.load_reference(model_folder())
+    losses = [
+        model(torch.tensor([row]), labels=torch.tensor([own])).loss.item() for row, own in zip(ids, labels, strict=True)
+    ]
+    assert support.series(tmp_path / "a_run")[0][1] == pytest.approx((4 * losses[0] + 5 * losses[1]) / 9, rel=1e-5)
+
+
+def test_a_step_runs_on_into_the_next_epoch(model_folder, tmp_path):
+    order = inputs_of(
+        tuning(model_folder, prepared(tmp_path / "a", input_ids=[[5, 6]] * 3, labels=[[SKIP, 6]] * 3))
+    ).order
+    assert [len(order.at(step)) for step in (1, 2, 3)] == [2, 2, 2]
+
+
+def test_a_long_row_is_cut_turn_by_turn(model_folder, tmp_path):
+    ids = list(range(10, 34))
+    labels = [SKIP, SKIP, 12, 13, *[SKIP] * 17, 31, 32, 33]
+    (((kept, _),),) = sequences(tuning(model_folder, prepared(tmp_path / "a", input_ids=[ids], labels=[labels])))
+    assert kept == [10, 11, 12, 13, 14, 15, 16, 17, 18, 31, 32, 33]  # a short answer stays whole
+
+
+def test_the_rows_of_a_neat_pack_stay_apart(model_folder, tmp_path):
+    fields = {"input_ids": [[5, 6, 7, 8, 9, 0]], "labels": [[SKIP, 6, 7, SKIP, 9, SKIP]]}
+    prefix = prepared(tmp_path / "a", **fields, attention_mask=[[1, 1, 1, 2, 2, 0]])
+    job = tuning(model_folder, prefix, "--neat-pack --reset-attention-mask")
+    assert sequences(job) == [[([5, 6, 7], [6, 7, -1]), ([8, 9], [9, -1])]]
+    assert sequences(tuning(model_folder, prefix)) == [[([5, 6, 7, 8, 9], [6, 7, -1, 9, -1])]]
+
+
+def test_prepared_pairs_train_with_dpo_and_lora(model_folder, tmp_path):
+    sides = {"chosen_input_ids": [[5, 6, 7, 8]], "chosen_labels": [[SKIP, SKIP, 7, 8]]}
+    prefix = prepared(tmp_path / "a", **sides, rejected_input_ids=[[5, 6, 9]], rejected_labels=[[SKIP, SKIP, 9]])
+    job = tuning(model_folder, prefix, "--stage dpo --lora-target-modules linear_qkv linear_fc2 --lora-r 2")
+    assert sequences(job) == [[([5, 6, 7, 8], [-1, 7, 8, -1]), ([5, 6, 9], [-1, 9, -1])]]
+    anygauge.train(job, quiet=True)
+    losses = [loss for _, loss in support.series(tmp_path / "a_run")]
+    assert losses[0] == pytest.approx(np.log(2), rel=1e-5)
+    assert losses[-1] < losses[0]
+    config = json.loads((tmp_path / "a_run/model/adapter_config.json").read_text())
+    assert (config["r"], config["lora_alpha"]) == (2, 32)
+    assert sorted(config["target_modules"]) == ["down_proj", "k_proj", "q_proj", "v_proj"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"input_ids": [[5, 6]]}, "labels_document.idx is missing"),
+        ({"input_ids": [[5, 6]], "labels": [[SKIP, 6, 7]]}, "other lengths"),
+        ({"input_ids": [[5, 6], [5, 6]], "labels": [[SKIP, 6]]}, "row 2"),
+        ({"input_ids": [[5, 6, 7]], "labels": [[SKIP, 8, 9]]}, "labels are not its tokens"),
+        ({"input_ids": [[-5, 6]], "labels": [[SKIP, 6]]}, "negative"),
+        ({"input_ids": [[5, 6000]], "labels": [[SKIP, 6000]]}, "token id 6,000"),
+        ({"input_ids": [[5, 6]], "labels": [[SKIP, SKIP]]}, "a token to train on"),
+        ({"input_ids": [], "labels": []}, "has no rows"),
+    ],
+)
+def test_damaged_prepared_files_are_named(fields, message, model_folder, tmp_path):
+    with pytest.raises(InputError, match=message):
+        inputs_of(tuning(model_folder, prepared(tmp_path / "a", **fields)))
+
+
+def test_raw_rows_take_mindspeeds_template_and_columns():
+    keys = """--map-keys '{"prompt": "question", "query": "", "response": "answer"}'"""
+    base = f"{SIZES} {LLAMA} --padded-vocab-size 300 --train-iters 2 {TUNING}"
+    job = flags(
+        f"--data-path rows.parquet --handler-name AlpacaStyleInstructionHandler --prompt-type qwen {keys}", base
+    )
+    assert job.data.columns == {"instruction": "question", "input": None, "output": "answer"}
+    assert (job.data.train, job.data.template, job.data.system) == (
+        "rows.parquet",
+        "qwen",
+        "You are a helpful assistant.",
+    )
+    assert "not its micro-batches" in changes(job)
