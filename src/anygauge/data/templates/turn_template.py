@@ -102,7 +102,7 @@ class TurnTemplate(Template):
 
     def _add_answer(self, turns: list[Turn], message: Message, thinking: bool, forgotten: bool) -> None:
         style = self._style
-        markers = ReasoningMarkers(*style.thought, own=style.reasons)
+        markers = ReasoningMarkers(style.thought[0], style.thought[1], own=style.reasons)
         text = markers.as_the_template_takes(message, thinking and not forgotten, message.trained).content
         turns.append([])
         if style.reasons and not forgotten and not any(each.strip() in text for each in style.thought):
