@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import PositiveFloat, PositiveInt
 
 from anygauge.data.readers.files import is_data_file
-from anygauge.dialects.reading import Reading
+from anygauge.dialects.reading import Reading, is_there
 from anygauge.dialects.rules import Table, into, no_effect, refused, table
 from anygauge.job.places import user_path
 
@@ -71,7 +71,9 @@ def takes_rows(reading: Reading) -> bool:
 
 def is_raw(source: Any) -> bool:
     """MindSpeed tokenizes a file or a folder itself. Anything else is the prefix of what it has tokenized."""
-    return isinstance(source, str) and (is_data_file(PurePath(source)) or user_path(source).is_dir())
+    if not isinstance(source, str):
+        return False
+    return is_data_file(PurePath(source)) or (is_there(source) and user_path(source).is_dir())
 
 
 def translate_rows(reading: Reading) -> None:
