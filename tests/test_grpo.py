@@ -291,8 +291,7 @@ def failure_of(job):
 
 def test_a_reward_that_fails_on_one_rank_stops_all_after_a_save(make_job):
     first, second = on_ranks(2, failure_of, make_job("grpo.rewards=broken"))
-    assert "line 6" in first and "step-000001" in first, first
-    assert "line 6" in second, second
+    assert "line 6" in first and "step-000001" in first and "another rank failed" in second
 
 
 def test_the_built_in_rewards_score_as_the_docs_say(make_job, tmp_path):
