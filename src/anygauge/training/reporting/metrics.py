@@ -78,8 +78,9 @@ class MetricsLog(Metrics):
 
     def plot(self) -> None:
         lines = list(read_metrics(self._run))
-        curves = {"training": points(lines, "loss"), "held out": points(lines, "eval_loss")}
-        draw_curves(self._run.path / "loss.png", {"loss": curves})
+        key = "reward" if points(lines, "reward") else "loss"  # GRPO's loss says nothing of its progress
+        curves = {"training": points(lines, key), "held out": points(lines, f"eval_{key}")}
+        draw_curves(self._run.path / "loss.png", {key: curves})
 
     def _add_event(self, line: Line) -> None:
         from tensorboard.compat.proto.event_pb2 import Event

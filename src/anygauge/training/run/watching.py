@@ -9,6 +9,7 @@ from anygauge.training.learner import Learner
 from anygauge.training.reporting.health import Health
 from anygauge.training.reporting.metrics import Metrics, read_metrics
 from anygauge.training.reporting.reporter import Reporter
+from anygauge.training.reporting.reward_health import reward_health
 from anygauge.training.run.inputs import Inputs
 from anygauge.training.run.preflight import Checked
 
@@ -35,5 +36,5 @@ def watch(metrics: Metrics, run: RunFolder, checked: Checked, leads: bool, repor
     health = Health(
         job, vocabulary, read_metrics(run) if same_data and leads else None, reporter.warn, job.train.best_metric
     )
-    metrics.listeners.append(health.see)
+    metrics.listeners += [health.see, *([reward_health(reporter.warn)] if job.grpo.rewards else [])]
     return health
