@@ -334,7 +334,7 @@ def test_slurm_saves_on_the_time_limit_signal_requeues_and_resumes(launch, slurm
     ]
     answer = slurm(sys.executable, "-m", "anygauge", "submit", *launch.settings(*settings), "--to", "slurm")
     log = launch.output / "slurm.log"
-    assert answer == f"Submitted batch job 1\nIts output goes to {log}\n"
+    assert answer.partition("\n")[2] == f"Submitted batch job 1\nIts output goes to {log}\n"  # after the data's name
     with launch.held(3, alive=lambda: "rror" not in log.read_text()) as ranks:
         assert ranks[0].environ()["NOTE"] == ranks[0].environ()["SLURM_JOB_NAME"] == name
         slurm("scancel", "--batch", f"--signal={signal.SIGUSR1.value}", "1")  # what --signal=B:USR1 has Slurm send

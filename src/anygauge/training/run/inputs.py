@@ -136,7 +136,7 @@ def data_reader(data: DataSection, spec: ModelSpec, reporter: Reporter, earlier:
     pinned = with_commits_of(before, data) if before else data
     asking = Asking(data, before, was_never_asked=earlier is not None and earlier.began_in_format == 1)
     legs = tuple(map(DataLeg.parse, earlier.legs)) if earlier else ()
-    return SplitKeepingReader(pinned, template, spec.family.vocab_size, reporter.tokenizing, asking, legs)
+    return SplitKeepingReader(pinned, template, spec.family.vocab_size, reporter.tokenizing, asking, legs=legs)
 
 
 def _agree_on_commits(reader: Reader, world: World) -> DataSection:

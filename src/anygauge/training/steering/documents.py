@@ -56,7 +56,8 @@ def documents(path: Path, step: int, reporter: Reporter) -> list[dict[str, Any]]
 def _excerpts(train: Examples, index: int) -> Iterator[tuple[Path | None, int, int, Indices]]:
     if isinstance(train, Windows):
         for file, document, start, ids in train.documents(index):
-            yield file and (file.path if isinstance(file, DocumentFile) else file.index), document, start, ids
+            path = None if file is None else file.path if isinstance(file, DocumentFile) else file.index
+            yield path, document, start, ids
         return
     assert isinstance(train, Rows)
     rows, members = (train.rows, train._rows_in(index)) if isinstance(train, Packs) else (train, np.array([index]))

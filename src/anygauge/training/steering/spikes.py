@@ -70,7 +70,9 @@ class SpikeWatch:
         skip = [range(max(first, target + 1), step + 1)]
         skip_in(record, skip)
         facts = {"skip": written(skip), "spike": loss if math.isfinite(loss) else None}
-        record.rewinds = world.from_leader(lambda: go_back(run, record, target, step, **facts) and record.rewinds)
+        if world.leads:
+            go_back(run, record, target, step, **facts)
+        record.rewinds = world.from_leader(lambda: record.rewinds)
         writer.reporter.warn(
             f"The loss spiked to {loss:.4g} in step {step:,}. Going back to step {target:,}, to skip {listed(skip)}."
         )
