@@ -94,7 +94,8 @@ def report_finished(run: RunFolder, checked: Checked, reporter: Reporter) -> Non
         reporter.note(f"{run.path} has stopped early, after {steps:,} steps. Raise train.patience to go on.")
     else:
         reporter.note(f"{run.path} has finished its {steps:,} steps. Ask for more steps or epochs to go on.")
-    earlier = checked.earlier or checked.record
+    if not (checked.finished and (earlier := checked.earlier)):  # it was another group that finished
+        return
     if 0 < earlier.saved_step < steps:
         again = f"To take the later steps again: anygauge rewind {run.path} --to {earlier.saved_step}"
         reporter.note(f"Its checkpoints end at step {earlier.saved_step:,}. {again}")
