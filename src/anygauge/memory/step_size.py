@@ -42,7 +42,7 @@ class StepSize:
         """If its examples are prompts. At worst every answer is as long as it may be, and none shares its prompt."""
         if answers is None:
             return self
-        count, most = answers.count, answers.max_tokens
+        count, most = answers.samples, answers.max_tokens
         tokens = count * (self.tokens + self.examples * most)
         return type(self)(self.examples * count, self.longest + most, tokens, varies=True)
 

@@ -85,7 +85,7 @@ Readout = Callable[[Head, Pack, LossContext | None], Tensor]
 class Answers(NamedTuple):
     """What a method samples for each prompt."""
 
-    count: int
+    samples: int
     max_tokens: int
     temperature: float
     top_p: float = 1.0

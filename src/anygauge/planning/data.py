@@ -55,7 +55,7 @@ def read_data(job: Job, spec: ModelSpec, reporter: Reporter) -> Data:
     if (answers := choose_loss(job, spec).answers) is None:
         return data
     largest, typical, lengths = data.largest.with_answers(answers), data.typical.with_answers(answers), data.lengths
-    shared = (answers.count - 1) * data.typical.tokens * spec.shares_prompts
+    shared = (answers.samples - 1) * data.typical.tokens * spec.shares_prompts
     typical, written = replace(typical, tokens=typical.tokens - shared), typical.examples * answers.max_tokens
     tokens, share = data.steps and data.steps * typical.tokens, written / typical.tokens
     return Data(largest, typical, lengths + answers.max_tokens, share, data.steps, tokens, False, data.unchecked)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -79,6 +79,7 @@ class Reader:
     vocabulary: int
     progress: OnProgress
     asking: Asking
+    _: KW_ONLY
     kind: ExampleKind = "any"  # that the job's method takes
     pad_id: int | None = None
 

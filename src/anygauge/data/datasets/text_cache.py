@@ -10,8 +10,8 @@ from pathlib import Path
 from anygauge.data.datasets.cache import OnProgress, cached
 from anygauge.data.datasets.indexed import IndexedFile, write_indexed
 from anygauge.data.datasets.token_cache import batches
-from anygauge.data.formats.conversation import Conversation, Pair, RowError
-from anygauge.data.formats.reading import FileReading, Found, Pass
+from anygauge.data.formats.conversation import RowError
+from anygauge.data.formats.reading import Content, FileReading, Found, Pass
 from anygauge.data.readers.files import is_text_file, read_text
 from anygauge.data.readers.opening import Scan
 from anygauge.data.templates.template import Template
@@ -94,7 +94,7 @@ def _text_parts(scan: Scan, keeps_space: bool) -> Iterator[_Part]:
         yield _Part(rest, opens, True)
 
 
-def _document(kind: str, content: Conversation | Pair | str) -> str:
+def _document(kind: str, content: Content) -> str:
     if not isinstance(content, str):
         raise RowError(f"windows and blocks are made of plain text, and this row is {kind}. Set data.mode=rows")
     return content

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -122,7 +121,7 @@ def _step(
             batching.full_sharding,
         )
     if swaps_weights(engine.loss) or engine.loss.reference == "teacher":  # the model stands in for them
-        engine.reference = partial(nullcontext, engine)
+        engine.reference = lambda: nullcontext(engine)
     for module in engine.modules.modules():
         if isinstance(module, MoE):
             module.dispatch = EvenDispatch
@@ -141,7 +140,7 @@ def _mock_batch(job: Job, spec: ModelSpec, engine: Engine, budget: int) -> Batch
     if spec.family.has_position_table:  # rows may well be shorter than data.seq_len
         length = min(length, spec.config.max_positions or length)
     if answers := engine.loss.answers:
-        examples, length = examples * answers.count, length + answers.max_tokens
+        examples, length = examples * answers.samples, length + answers.max_tokens
     corpus = MockCorpus("mock", "data.train", examples * length + 1, vocabulary)
     windows = _MockExamples("mock", [Stretch(corpus, range(examples))], Windowing(length), True, vocabulary)
     windows.kind = engine.loss.examples

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,8 @@ class ServerSampler:
         stop: Callable[[], bool],
     ) -> list[Completion]:
         # A new name each time, since the server keeps what it has computed under an adapter's name and path.
-        name = self.world.from_leader(lambda: self._remove_weights() or f"anygauge-{secrets.token_hex(8)}")
+        name = self.world.from_leader(lambda: f"anygauge-{secrets.token_hex(8)}")
+        self.world.from_leader(self._remove_weights)
         self.write_weights(self.folder / name)
         result = self.world.from_leader(lambda: self._with_patience(name, prompts, seeds, sampling))
         if isinstance(result, str):
@@ -89,10 +91,9 @@ class ServerSampler:
         lost_at, pause, limit = None, 1.0, self.job.grpo.server_wait
         while True:
             try:
-                model = self._send(name)
+                ask = partial(self._ask, self._send(name), sampling)
                 with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-                    groups = pool.map(lambda *asked: self._ask(model, *asked, sampling), prompts, seeds)  # noqa: B023
-                    return [each for group in groups for each in group]
+                    return [each for group in pool.map(ask, prompts, seeds) for each in group]
             except _Refused as error:
                 return str(error)
             except _Lost as error:
@@ -117,10 +118,11 @@ class ServerSampler:
             raise _Lost("still holds keys and values from the old weights")
         return None
 
-    def _ask(self, model: str | None, prompt: list[int], seeds: Sequence[int], sampling: Sampling) -> list[Completion]:
+    def _ask(self, model: str | None, sampling: Sampling, prompt: list[int], seeds: Sequence[int]) -> list[Completion]:
         """Every setting is given, or the model's generation_config.json would fill it in."""
         room = min(sampling.max_tokens, (self.max_positions or 2**31) - len(prompt))
-        body = {"model": model, "prompt": prompt, "n": len(seeds), "seed": seeds[0] % 2**62, "max_tokens": room}
+        body: dict[str, Any] = {"model": model, "prompt": prompt, "max_tokens": room}
+        body |= {"n": len(seeds), "seed": seeds[0] % 2**62}  # the server adds each answer's number
         body |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0, "min_p": 0.0}
         body |= {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
         body |= {"stop_token_ids": list(sampling.stop_ids), "ignore_eos": True, "logprobs": 0, "return_token_ids": True}

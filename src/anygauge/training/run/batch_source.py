@@ -65,7 +65,7 @@ def batch_source(
         sampler = EmbeddedSampler(engine, world, _answers_at_once(checked, engine, run, world), reporter)
     stops = stop_ids(inputs.spec, inputs.template)
     sampling = Sampling(answers.max_tokens, answers.temperature, stops, answers.top_p)
-    common = inputs.datasets.train, inputs.order, engine, sampler, sampling, answers.count, job.train.seed
+    common = inputs.datasets.train, inputs.order, engine, sampler, sampling, answers.samples, job.train.seed
     if not job.grpo.rewards:
         return SampledSource(*common)
     grader = grader_of(job, checked.rewards, inputs.companion, compute, inputs.template, inputs.spec, world)

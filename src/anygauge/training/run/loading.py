@@ -124,7 +124,7 @@ def load(
         engine.reference = StartingModel(engine, checked.weights)
     elif loss.reference == "teacher" and companion:
         teacher = _engine(companion.load(mesh, compute, batching.full_sharding), loss, Sharding())
-        engine.reference = partial(nullcontext, teacher)
+        engine.reference = lambda: nullcontext(teacher)
     optimizer = OPTIMIZERS[job.optimizer.kind](engine.modules, job.optimizer)
     if checkpoint is not None:
         checkpoint.restore(optimizer.tensors())

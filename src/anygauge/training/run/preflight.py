@@ -122,7 +122,7 @@ def _check_step_size(inputs: Inputs, ranks: int) -> None:
     examples = train.batch_size if inputs.job.data.weights or train.ramp_start else min(train.batch_size, len(data))
     tokens = examples * data.tokens // len(data) // ranks
     if answers := inputs.loss.answers:
-        examples *= answers.count * inputs.job.grpo.steps_per_round
+        examples *= answers.samples * inputs.job.grpo.steps_per_round
         tokens = examples * (data.tokens // len(data) + answers.max_tokens) // ranks
     if examples > MOST_EXAMPLES_IN_A_STEP or tokens > _MOST_TOKENS_OF_A_RANK:
         raise InputError(
