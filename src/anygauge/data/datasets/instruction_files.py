@@ -41,7 +41,7 @@ def read_prepared(index: Path, data: DataSection, max_rows: int | None) -> Token
     hashes = content_hashes(path for file in files for path in (file.index, file.tokens_file))
 
     def write(folder: Path) -> None:
-        tally = Tally(formats=["MindSpeed"], drops_long_rows=data.drop_long_rows)
+        tally = Tally(formats=["MindSpeed"])
         write_examples(folder, index, _examples(files, data, max_rows, tally), tally, data)
 
     return cached(
