@@ -426,3 +426,11 @@ def test_a_plan_counts_the_cache_of_long_answers():
     job = anygauge.load_job(None, [*settings, "model.quantization=nf4", "parallel.recompute=full", "launch.procs=1"])
     plan, cache = anygauge.plan(job, hardware="h100", quiet=True), 8 * 20_512 * 32 * 2 * 1024 * 2
     assert cache < plan.peak_bytes_by_kind["activations"] < 1.1 * cache and plan.peak_bytes_per_rank < 54.3e9
+
+
+def test_a_branch_within_a_round_goes_on_with_its_answers_and_keeps_its_data(make_job, tmp_path):
+    whole = train(make_job(*ROUNDS, "train.steps=5", "checkpoint.milestones=3"))
+    job = anygauge.branch(whole.output, tmp_path / "child", step=3, code=HERE, quiet=True)
+    support.assert_same_run(train(job).output, whole.output)
+    with pytest.raises(anygauge.InputError, match=r"can't with grpo\.passes"):
+        anygauge.branch(whole.output, tmp_path / "other", ["train.batch_size=2"], step=3, code=HERE, quiet=True)

@@ -79,6 +79,11 @@ class GrpoSection(Section):
     def round_steps(self) -> int:
         return self.steps_per_round * self.passes
 
+    def data_step(self, step: int) -> int:
+        """The step whose prompts this one takes, if there were a single pass."""
+        rounds, taken = divmod(step - 1, self.round_steps)
+        return rounds * self.steps_per_round + taken % self.steps_per_round + 1
+
     @model_validator(mode="after")
     def _rewards_agree(self) -> Self:
         if len(set(self.rewards)) < len(self.rewards):

@@ -42,8 +42,8 @@ class GrpoSource(SampledSource):
     log: SampleLog
 
     def batch(self, step: int, replicas: Group) -> Batch:
-        own, (rounds, taken) = self.settings, divmod(step - 1, self.settings.round_steps)
-        parts = [self.order.at(rounds * own.steps_per_round + 1 + part) for part in range(own.steps_per_round)]
+        own, taken = self.settings, (step - 1) % self.settings.round_steps
+        parts = [self.order.at(own.data_step(step - taken + part)) for part in range(own.steps_per_round)]
         rollouts, logged = self._round(step - taken, np.concatenate(parts))
         bounds, part = self.count * np.cumsum([0, *map(len, parts)]), taken % own.steps_per_round
         answers = np.arange(bounds[part], bounds[part + 1])

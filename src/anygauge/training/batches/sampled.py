@@ -53,9 +53,8 @@ class SampledSource:
         return Score(summed_loss(self.engine, packs) / tokens, len(rows), tokens)
 
     def probes(self, step: int) -> Iterator[list[Pack]]:
-        """The shortest prompt, with an answer of one token."""
-        rows = self.order.at(1)
-        rollouts = Rollouts.of(step, rows[[self.prompts.lengths(rows).argmin()]], [Completion([0], [0.0])])
+        """The first prompt, with an answer of one token."""
+        rollouts = Rollouts.of(step, np.arange(1), [Completion([0], [0.0])])
         yield self._packs(self.prompts, rollouts, np.arange(1), self._budget, lambda _: {"advantage": 1, "weight": 1})
 
     def set_budget(self, tokens: int) -> None:
