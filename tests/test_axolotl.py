@@ -77,6 +77,28 @@ def test_a_named_template_trains_each_answer_and_its_end_token(model_folder):
     assert tokenizer.decode(trained) == "blue<|im_end|>small river<|im_end|>"
 
 
+@pytest.mark.parametrize(
+    ("name", "markers", "prompt"),
+    [
+        ("gemma3", ["<end_of_turn>"], "<start_of_turn>user\ns\n\nq<end_of_turn>\n<start_of_turn>model\n"),
+        ("phi_3", ["<|end|>"], "<|system|>\ns<|end|>\n<|user|>\nq <|end|>\n<|assistant|>\n"),
+        ("llama3", ["<|eot_id|>"], "(system)\n\ns<|eot_id|>(user)\n\nq<|eot_id|>(assistant)\n\n"),
+    ],
+    ids=lambda value: str(value)[:6],
+)
+def test_the_other_named_templates(model_folder, name, markers, prompt):
+    turns = zip(("system", "user", "assistant"), ("s", "q ", "a"), strict=True)
+    support.write_rows(Path("rows.jsonl"), [{"messages": [{"role": role, "content": text} for role, text in turns]}])
+    tokenizer = AutoTokenizer.from_pretrained(model_folder())
+    tokenizer.add_tokens(markers, special_tokens=True)
+    tokenizer.save_pretrained("words")
+    keys = {"base_model": str(model_folder()), "tokenizer_config": "words", "chat_template": name}
+    ((ids, trained),) = dumped(**keys, datasets=[ALPACA | {"type": "chat_template"}])
+    prompt = prompt.replace("(", "<|start_header_id|>").replace(")", "<|end_header_id|>")
+    assert tokenizer.decode(ids).removesuffix("\n") == f"<|endoftext|>{prompt}a{markers[0]}"
+    assert tokenizer.decode(trained) == f"a{markers[0]}"
+
+
 def test_a_job_trains_resumes_and_saves_its_end_token(model_folder):
     support.write_rows(Path("rows.jsonl"), support.chat_rows(12))
     keys = LORA | {"base_model": str(model_folder()), "sample_packing": True, "sequence_len": 400, "val_set_size": 2}

@@ -4,6 +4,7 @@ import json
 import random
 from pathlib import Path
 
+import datasets
 import pytest
 import support
 import yaml
@@ -19,6 +20,8 @@ COMMON |= {"bf16": False, "use_cpu": True, "train_sampling_strategy": "sequentia
 COMMON |= {"adam_epsilon": 1e-4, "disable_tqdm": True, "gradient_checkpointing": False}
 ONE_PASS = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
 PAIRS = support.pair_rows(8)
+# KTO's baseline joins prompts with other rows' answers, and we cut those to the longest row.
+LONGEST = {"prompt": "small river " * 4, "chosen": "under north " * 5}
 
 
 def said(role, text):
@@ -43,7 +46,7 @@ ROWS = {
     "text pairs": [row | {"chosen": " " + row["chosen"], "rejected": " " + row["rejected"]} for row in PAIRS],
     "labelled": [
         {"prompt": said("user", row["prompt"]), "completion": said("assistant", row["chosen"]), "label": place % 3 > 0}
-        for place, row in enumerate(PAIRS)
+        for place, row in enumerate([*PAIRS[1:], LONGEST])
     ],
     "chat pairs": [
         {side: said("user", row["prompt"]) + said("assistant", row[side]) for side in ("chosen", "rejected")}
@@ -71,7 +74,6 @@ def job_with(*words, **keys):
 
 def trained_by_trl(trainer, file, start=None):
     """As TRL's own scripts put it together. `start` is an adapter whose weights the new one takes."""
-    import datasets
     import peft
     import trl
 
@@ -108,7 +110,12 @@ def test_losses_rates_and_weights_equal_those_of_trl(model_folder, trainer, rows
     Path("rows").mkdir()
     support.write_rows(Path("rows/train.jsonl"), ROWS[rows])
     file = recipe(**COMMON | keys, model_name_or_path=str(model_folder("qwen2")), dataset_name="rows")
-    result, start = anygauge.train(anygauge.load_job(file, ["--trainer", trainer]), quiet=True), None
+    job, start = anygauge.load_job(file, ["--trainer", trainer]), None
+    assert job.data.shuffle == (trainer == "kto")
+    if job.data.shuffle:  # the two draw other random numbers
+        order = datasets.Dataset.from_list(ROWS[rows]).shuffle(seed=42)
+        job.data.train, job.data.shuffle = str(support.write_rows(Path("shuffled.jsonl"), order)), False
+    result = anygauge.train(job, quiet=True)
     if keys.get("use_peft"):  # a run at rate 0 leaves the adapter that both start from
         still = anygauge.load_job(file, ["--trainer", trainer, "output=start", "optimizer.lr=0", "train.steps=1"])
         start = anygauge.train(still, quiet=True).model
@@ -138,7 +145,8 @@ def test_the_trainer_is_found_by_the_keys_and_then_by_name(name, keys, method):
 
 
 def test_where_the_trainer_is_in_doubt_the_command_says_it():
-    for name, keys in (("recipe.yaml", {"beta": 0.1}), ("rloo.yaml", {"num_generations": 4, "reward_funcs": "a"})):
+    doubtful = {"recipe.yaml": {"beta": 0.1}, "rloo.yaml": {"num_generations": 4, "reward_funcs": "a"}}
+    for name, keys in (doubtful | {"sft.yaml": {"max_seq_length": 9, "packing": False, "reward_funcs": "a"}}).items():
         with pytest.raises(anygauge.InputError, match="--trainer "):
             anygauge.load_job(recipe(name, **keys))
     _, *words = command_line("trl", ["kto", "--config", "recipe.yaml", "--learning_rate", "3e-6"])

@@ -49,9 +49,9 @@ _OLD_SPELLINGS = ("evaluation_strategy", "prompt_template", "dev_ratio", "checkp
 
 def translate(job: Reading) -> None:
     job.require("model_name_or_path")
-    job.replace("template", _SAME_TEXT.get(job["template"], job["template"]))
     if job["export_dir"]:
         return _export(job)
+    job.replace("template", _SAME_TEXT.get(job["template"], job["template"]))
     if job["do_train"] is False or (not job["do_train"] and (job["do_eval"] or job["do_predict"])):
         job.refuse("do_train", "this job trains nothing. Use anygauge eval or anygauge chat")
     elif job["do_predict"]:

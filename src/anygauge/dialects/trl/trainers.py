@@ -4,7 +4,7 @@ import re
 
 from anygauge.dialects.reading import Reading, raise_problems
 from anygauge.dialects.trl.keys import OF_REWARDS, SFT_KEYS
-from anygauge.dialects.trl.methods import KEYS_OF
+from anygauge.dialects.trl.methods import KEYS_OF, METHOD_KEYS
 
 _KEYS = {"sft": {*SFT_KEYS, "loss_type"}} | {name: set(keys) for name, keys in KEYS_OF.items()}
 _KEYS["grpo"] |= {*OF_REWARDS, "dataset_prompt_column"}
@@ -24,6 +24,12 @@ def trainer_of(job: Reading) -> str:
     likely = [name for name, count in fits.items() if count == max(fits.values())]
     by_loss = _LOSSES.get(next(iter(job["loss_type"] or ()), ""))
     likely = [by_loss] if by_loss in likely else likely
+    if "sft" in likely and (others := [key for key in METHOD_KEYS if job.has(key) and key != "loss_type"]):
+        _ask(
+            job,
+            f"SFT does not take {others[0]}. Add one of",
+            [*likely, *(each for each in KEYS_OF if others[0] in KEYS_OF[each])],
+        )
     for name in (*job.around.file_names, job["output_dir"]):
         words = {_OTHER_NAMES.get(word, word) for word in re.split(r"[^a-z]+", name.lower())}
         if not words.isdisjoint(_LACKED):
@@ -39,5 +45,5 @@ def trainer_of(job: Reading) -> str:
 
 
 def _ask(job: Reading, why: str, likely: list[str]) -> None:
-    job.refuse("the trainer", f"{why} {', '.join(f'--trainer {each}' for each in likely)}")
+    job.refuse("the trainer", f"{why} {', '.join(f'--trainer {each}' for each in dict.fromkeys(likely))}")
     raise_problems(job.found)

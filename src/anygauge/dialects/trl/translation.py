@@ -18,14 +18,14 @@ def translate(job: Reading) -> None:
     trainer = trainer_of(job)
     job.default("learning_rate", _RATES.get(trainer, 1e-6))
     job.default("bf16", not job["fp16"])
-    job.default("train_sampling_strategy", "sequential" if trainer == "kto" else "random")
     _model(job)
     _tokens(job, trainer)
     read_datasets(job, trainer)
     read_trainer(job, job["wandb_project"] or "huggingface")
-    if trainer in ("grpo", "distillation") and job["shuffle_dataset"] is False:
+    if trainer == "kto" or job["shuffle_dataset"]:  # they are shuffled once, whatever the sampler
+        job.settings["data.shuffle"] = True
+    elif trainer in ("grpo", "distillation") and job["shuffle_dataset"] is False:
         job.settings["data.shuffle"] = False
-    job.settings["data.shuffle"] = job.settings["data.shuffle"] or bool(job["shuffle_dataset"])
     read_method(job, trainer, launched_model_ranks(job))
 
 
