@@ -96,6 +96,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("job.toml", "b = {" + "'a'." * 50_000 + "a = 1}", "20 levels"),
         ("job.toml", "a = " + "[" * 100_000, "20 levels"),
         ("job.json", '{"a":' * 500 + "1" + "}" * 500, "20 levels"),
+        ("job.py", "def small(): ...", "--dialect torchtitan --module"),
         ("job.toml", "[job]\n".encode("utf-16"), "Save it as UTF-8"),
         ("job.yaml", AS_YAML.replace("512", "many"), "cutoff_len=many: it should be a valid integer"),
         ("job.yaml", AS_YAML.replace("512", "true"), "cutoff_len=true: it needs a value"),

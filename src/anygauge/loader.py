@@ -54,6 +54,11 @@ def read(path: PathLike | None, overrides: Overrides, dialect_name: str | None, 
     dialect = catalogue.named(dialect_name) if dialect_name else None
     if dialect and dialect.file_flag in arguments.flags:
         path = _named_file(path, dialect.file_flag, arguments.flags.pop(str(dialect.file_flag)))
+    if path is not None and Path(path).suffix == ".py":
+        raise InputError(
+            f"{path} is Python, which is no job file. For a config of torchtitan, give "
+            "--dialect torchtitan --module FILE.py --config NAME. For functions of your own, give --code FILE.py."
+        )
     is_recipe = not dialect and isinstance(path, str) and looks_like_a_recipe(path) and not Path(path).is_file()
     document = None if path is None or is_recipe else read_document(path)
     dialect = dialect.variant(document or {}) or dialect if dialect else catalogue.recognised(document or {})

@@ -40,7 +40,7 @@ DialectName = Annotated[
     typer.Option("--dialect", metavar="NAME", help=_DIALECTS),
 ]
 CodeFiles = Annotated[
-    list[str] | None, typer.Option("--code", metavar="FILE.py", help="A Python file with metrics of your own.")
+    list[str] | None, typer.Option("--code", metavar="FILE.py", help="A Python file with code of your own.")
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Delete the run in `output` and start again.")]
 Settings = Annotated[
