@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -64,7 +65,11 @@ def registered() -> dict[str, Function]:
 
 def described(error: BaseException) -> str:
     """An error of the user's code, with the line that raised it."""
-    frames = [each for each in traceback.extract_tb(error.__traceback__)[1:] if not each.filename.startswith("<frozen")]
+    torch_file = getattr(sys.modules.get("torch"), "__file__", None) or __file__
+    not_theirs = ("<frozen", f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch_file).parent}{os.sep}")
+    frames = [
+        each for each in traceback.extract_tb(error.__traceback__)[1:] if not each.filename.startswith(not_theirs)
+    ]
     place = f", in line {frames[0].lineno} of {Path(frames[0].filename).name}" if frames else ""
     return f"{type(error).__name__}: {first_line(error)}{place}"
 

@@ -3,6 +3,7 @@
 It gets this rank's part of a tensor. So it must treat each element by itself, or the run would depend on the layout.
 """
 
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import ClassVar
@@ -22,6 +23,7 @@ class OwnOptimizer(Optimizer):
     function: ClassVar[Function]
 
     @staticmethod
+    @functools.lru_cache(maxsize=8)  # a dry run asks again, where tensors have no values
     def of(name: str, function: Function) -> type["OwnOptimizer"]:
         """A trial on a small tensor shows which state it keeps."""
         return type(name, (OwnOptimizer,), {"roles": _probe(name, function), "function": staticmethod(function)})
