@@ -64,6 +64,10 @@ class PerLayerInputConfig(SublayerConfig):
     rebuilt_for = "gate"
     capturable = True
 
+    @property
+    def shares_prefixes(self) -> bool:
+        return True
+
     def build(self, layer: str, config: ModelConfig, mesh: Mesh) -> nn.Module:
         return PerLayerInput(layer, self, config, mesh)
 
