@@ -41,7 +41,11 @@ def training_cases(inputs: Inputs, mesh: Mesh) -> list[Case]:
     stages = list(spec.build_stages(mesh).values())
     sizes = sorted({each.numel() for stage in stages for each in stage.parameters() if each.requires_grad})
     optimizer = AdamWCase(tuple(sizes[-_MOST_OPTIMIZER_SIZES:]), job.parallel.offload_optimizer)
-    cases = [AllocationCase(), *cases_of(stages), optimizer]
+    cases = [
+        AllocationCase(),
+        *cases_of([*stages, *(inputs.companion.stages(mesh).values() if inputs.companion else ())]),
+        optimizer,
+    ]
     if z_weight := job.train.z_loss_weight:  # with a large weight too, or an error in its term would not show
         heads = [each for each in cases if isinstance(each, CrossEntropyCase)]
         cases += [replace(each, z_weight=weight) for each in heads for weight in (z_weight, 0.1)]
