@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 
 import pytest
 import support
@@ -12,10 +13,22 @@ from support import assert_near, assert_near_or_zero, load_ours, series, thoroug
 import anygauge
 from anygauge import InputError
 from anygauge.job.optimizer_keys import OptimizerSection
+from anygauge.job.schema import ModelSection, ParallelSection
+from anygauge.losses.supervised import Supervised
+from anygauge.memory.inventory import ParameterInventory
+from anygauge.memory.rank_memory import fullest_rank
+from anygauge.memory.step_size import StepSize
+from anygauge.memory.workload import MicroBatching, SettledWorkload, Workload
+from anygauge.models.layers.costs import Kernels
+from anygauge.models.pack import Batch
+from anygauge.models.spec import ModelSpec
 from anygauge.optim import muon
 from anygauge.optim.muon import Muon
 from anygauge.parallel import whole_blocks
+from anygauge.parallel.layout import Layout
 from anygauge.parallel.placement import trained_parameters
+from anygauge.training.engine import Engine
+from anygauge.training.step import train_step
 
 pytestmark = pytest.mark.usefixtures("fp32_cpu")
 
@@ -120,6 +133,40 @@ def test_muon_equals_pytorchs_and_resumes_on_another_layout(make_job, tmp_path, 
         assert sum(counts) == 2 * matrices and all(counts)
         runs.append(recorded)
     assert_updates(runs, tmp_path / "run", lambda name, tensor: matrices_of(name, tensor, family))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("family", "settings", "ranks", "layout"),
+    [
+        ("mamba2-groups", [], 4, "tensor=2 shard=2"),
+        ("qwen3.5-moe", ["model.overrides.rms_norm_eps=1e-2"], 4, "tensor=2 expert=4"),
+        ("gpt-oss", ["lora.rank=3"], 3, "shard=3"),
+        ("qwen3-moe", ["model.implementation=transformers"], 3, "shard=3"),
+    ],
+)
+def test_muon_gives_other_layers_the_update_of_one_process(make_job, family, settings, ranks, layout):
+    def moves(count, *keys):
+        job = make_job(*MUON, *settings, "train.steps=3", *keys, family=family, output=str(count))
+        recorded = on_ranks(count, train_and_record, job)
+        start, end = (assemble(recorded, step, "weights") for step in (0, 2))
+        return {name: end[name] - start[name] for name in start}
+
+    assert_near_or_zero(moves(ranks, *layout_of(layout)), moves(1), 2e-3)
+
+
+def test_the_predicted_peak_meets_muons(model_folder):
+    wider = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 3}
+    spec = ModelSpec.find(ModelSection(source=model_folder(), init="random", overrides=wider), None)
+    spec, packs = replace(spec, optimizer=OptimizerSection(kind="muon")), [support.pack(support.random_examples([16]))]
+    with support.PeakBytes() as counted:
+        model = load_ours(model_folder(), init="random", overrides=wider)
+        optimizer, batch = Muon(model, spec.optimizer), Batch(packs, len(packs[0].targets), 16)
+        train_step(Engine({0: model}, Supervised()), optimizer, batch, LR, 1, 1.0)
+    kernels, layout = Kernels("cpu", 4, triton=False, flash=False), Layout(stage_layers=(3,))
+    workload = Workload(ParameterInventory(model, spec), layout, kernels, StepSize(1, 16, 16), ParallelSection())
+    run = SettledWorkload(replace(workload, optimizer_states=len(Muon.roles)), MicroBatching(16, "none"))
+    assert 0.95 < sum(fullest_rank(run)) / counted.peak < 1.1
 
 
 def named(model, tensors):

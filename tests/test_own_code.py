@@ -59,6 +59,7 @@ class AsAttention(RunningMean):
     "layouts",
     [
         {"shard=3 sharding=full": 3, "tensor=2 sequence=true pipeline=2 recompute=full": 4},
+        thorough({"pipeline=2 shard=2 recompute=selective": 4, "shard=2 offload_optimizer=true": 2}),
         thorough({"micro_batch_tokens=60": 1, "tensor=2 replicate=2": 4}),
     ],
 )

@@ -14,6 +14,7 @@ from torch import Tensor
 from anygauge.checkpoint.store import WEIGHTS
 from anygauge.job.errors import InputError, RunError
 from anygauge.job.user_code import Function, described
+from anygauge.kernels.spans import ONLY_THE_ENDS
 from anygauge.optim.optimizer import Optimizer, Update
 
 _PROBED_STEPS = 3
@@ -30,7 +31,7 @@ class OwnOptimizer(Optimizer):
 
     @torch.no_grad()
     def apply(self, gradients: list[Tensor], update: Update) -> None:
-        if update.skip:
+        if not ONLY_THE_ENDS.get() and update.skip:  # in a dry run it has no value
             return
         for lr, decay, weights, own_gradients, states in self.cohorts(gradients, update.lr):
             divisor = update.divisor.to(weights[0].device)
