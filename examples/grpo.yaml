@@ -4,19 +4,20 @@ model:
   source: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   train: examples/baskets.jsonl
+  system: Be brief.
   val_size: 100
 lora:
-  rank: 16
+  adapter: runs/warm-up
 optimizer:
   lr: 3.0e-4
 schedule:
   shape: constant
 train:
   method: grpo
-  batch_size: 6
-  steps: 30
+  batch_size: 12
+  steps: 50
   eval_every: 10
 grpo:
-  rewards: [final_number]
+  rewards: [exact_match]
   samples: 8
-  max_tokens: 16
+  max_tokens: 4
