@@ -13,7 +13,7 @@ from anygauge.job.method_keys import DistillSection
 from anygauge.job.schema import Job
 from anygauge.kernels.head_divergence import Logits
 from anygauge.losses.settings import refuse_other_objectives
-from anygauge.models.loss import Answers, ExampleKind, Head, Loss, ReferenceKind
+from anygauge.models.loss import AnswerPlan, ExampleKind, Head, Loss, ReferenceKind
 from anygauge.models.objective import LossContext
 from anygauge.models.pack import Pack
 from anygauge.models.spec import ModelSpec
@@ -31,8 +31,10 @@ class Distillation(Loss):
         return cls(job.distill, "prompts" if job.distill.answers == "sampled" else "any")
 
     @property
-    def answers(self) -> Answers | None:
-        return Answers(1, self.settings.max_tokens, self.settings.temperature) if self.examples == "prompts" else None
+    def answers(self) -> AnswerPlan | None:
+        return (
+            AnswerPlan(1, self.settings.max_tokens, self.settings.temperature) if self.examples == "prompts" else None
+        )
 
     def summary(self) -> list[tuple[str, str]]:
         own = self.settings

@@ -17,7 +17,7 @@ from torch import Tensor
 from anygauge.job.method_keys import GrpoSection
 from anygauge.job.schema import Job
 from anygauge.losses.settings import REFERENCE_WORDS, choose_reference, refuse_other_objectives
-from anygauge.models.loss import Answers, ExampleKind, Head, Loss, ReferenceKind
+from anygauge.models.loss import AnswerPlan, ExampleKind, Head, Loss, ReferenceKind
 from anygauge.models.objective import LossContext
 from anygauge.models.pack import Batch, Pack
 from anygauge.models.spec import ModelSpec
@@ -41,9 +41,9 @@ class GRPO(Loss):
         return cls(own, reference, tuple(name for name, applies in metrics.items() if applies))
 
     @property
-    def answers(self) -> Answers:
+    def answers(self) -> AnswerPlan:
         own = self.settings
-        return Answers(own.samples, own.max_tokens, own.temperature, own.top_p)
+        return AnswerPlan(own.samples, own.max_tokens, own.temperature, own.top_p)
 
     def summary(self) -> list[tuple[str, str]]:
         own = self.settings

@@ -10,7 +10,7 @@ from anygauge.data.datasets.dataset import Datasets
 from anygauge.data.datasets.rows import Rows
 from anygauge.data.examples import Examples
 from anygauge.data.packing import PIPELINE_MULTIPLE
-from anygauge.models.loss import Answers
+from anygauge.models.loss import AnswerPlan
 from anygauge.parallel.layout import Layout
 
 _EXAMPLES_SAMPLED = 64
@@ -38,7 +38,7 @@ class StepSize:
         varies = train.tokens < len(train) * train.longest
         return cls(batch_size, longest, tokens, varies, row_stretch(train) if pads_rows else 1.0)
 
-    def with_answers(self, answers: Answers | None) -> Self:
+    def with_answers(self, answers: AnswerPlan | None) -> Self:
         """If its examples are prompts. At worst every answer is as long as it may be, and none shares its prompt."""
         if answers is None:
             return self

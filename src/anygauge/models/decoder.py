@@ -30,7 +30,7 @@ from anygauge.models.layers.projection import Projection
 from anygauge.models.loss import Head, Readout
 from anygauge.models.objective import LossContext, with_loss
 from anygauge.models.pack import Pack
-from anygauge.models.reward_head import Score
+from anygauge.models.reward_head import ScoreLayer
 from anygauge.parallel import tensor
 from anygauge.parallel.collectives import all_reduce
 from anygauge.parallel.mesh import ALONE, Mesh
@@ -145,7 +145,7 @@ class Decoder(LanguageModel):
         if self.is_last:
             self.norm = _stream_norm("", config.final_norm, config, mesh)
         if self.is_last and config.is_reward_model:
-            self.score = Score(config, mesh)
+            self.score = ScoreLayer(config, mesh)
         elif self.is_last and not config.tied:
             self.untied_head = HeadTable(names.head, *table, False)
 

@@ -82,7 +82,7 @@ class Head:
 Readout = Callable[[Head, Pack, LossContext | None], Tensor]
 
 
-class Answers(NamedTuple):
+class AnswerPlan(NamedTuple):
     """What a method samples for each prompt."""
 
     samples: int
@@ -98,7 +98,7 @@ class Loss(ABC):
     capturable = False  # whether it reads only the pack's tensors, so that a CUDA graph can replay it
 
     @property
-    def answers(self) -> Answers | None:
+    def answers(self) -> AnswerPlan | None:
         """If its examples are prompts."""
         return None
 

@@ -53,6 +53,7 @@ class WholePack:
             real_tokens=int(self.real[mine].sum()),
             whole=self,
             extras={name: torch.from_numpy(values) for name, values in extras.items()},
+            has_prefixes=bool(self.prefixes),
         )
 
     def ahead(self) -> Self:
@@ -75,6 +76,7 @@ class Pack:
     real_tokens: int
     whole: WholePack
     extras: dict[str, Any] = field(default_factory=dict)  # a loss's inputs: values for the segments, or the targets
+    has_prefixes: bool = False  # whether a segment goes on from another
 
     def to(self, device: torch.device) -> Self:
         tensors: dict[str, Any] = {

@@ -14,7 +14,7 @@ from anygauge.parallel.placement import Piece, PlacedModule
 SCORE = "score"  # the module's name in transformers
 
 
-class Score(PlacedModule):
+class ScoreLayer(PlacedModule):
     weight: nn.Parameter
 
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from anygauge.generation.sampler import sequence_bytes, sequences_within
 from anygauge.memory.backward_pass import Memory
 from anygauge.memory.workload import Workload
-from anygauge.models.loss import Answers
+from anygauge.models.loss import AnswerPlan
 from anygauge.planning.hardware import Profile
 from anygauge.planning.timing import decoding_seconds
 
@@ -17,7 +17,7 @@ class SamplingCost(NamedTuple):
     seconds: float
 
 
-def sampling_cost(workload: Workload, training: Memory, answers: Answers, hardware: Profile) -> SamplingCost:
+def sampling_cost(workload: Workload, training: Memory, answers: AnswerPlan, hardware: Profile) -> SamplingCost:
     """If every answer is as long as it may be. The weights and the optimizer stay, and the rest of a step is gone."""
     config, layout, step = workload.inventory.config, workload.layout, workload.step
     by_layer = [each.cache_values() for each in config.sublayer_configs]

@@ -35,7 +35,7 @@ _PLAIN_TEXT = (
     "To learn a column as the answer instead, set 'data.columns={instruction: QUESTION, output: ANSWER}'"
 )
 _HELD_OUT = ("data.val", "data.val_size")
-_LENGTH = ("train.epochs", "train.steps", "train.examples")
+_LENGTH = ("train.epochs", "train.steps", "train.tokens", "train.examples")
 
 
 class Chooser:

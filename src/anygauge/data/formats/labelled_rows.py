@@ -9,16 +9,16 @@ from anygauge.data.formats.pair_rows import is_pair, read_pair
 from anygauge.data.formats.row_formats import read_row
 
 
-class Verdicts(NamedTuple):
+class LabelledRow(NamedTuple):
     conversations: list[Conversation]
     are_good: list[bool]
 
 
-def read_labelled(row: Any, names: ColumnNames) -> tuple[Verdicts, list[str]]:
+def read_labelled(row: Any, names: ColumnNames) -> tuple[LabelledRow, list[str]]:
     """With the columns that were not used."""
     if is_pair(row, names):
         pair, unused = read_pair(row, names)
-        return Verdicts(list(pair), [True, False]), unused
+        return LabelledRow(list(pair), [True, False]), unused
     fields = Fields(row, names)
     if not (labels := fields.filled("label")):
         raise RowError(
@@ -33,4 +33,4 @@ def read_labelled(row: Any, names: ColumnNames) -> tuple[Verdicts, list[str]]:
     _, conversation, unused = read_row(row, names, heeds_label=False)
     if isinstance(conversation, str):
         raise RowError(f"the row is a plain text, and KTO needs a question and its answer.\n{columns_found(row)}")
-    return Verdicts([conversation], [verdict == 1]), [name for name in unused if name != column]
+    return LabelledRow([conversation], [verdict == 1]), [name for name in unused if name != column]

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from anygauge.data.formats.columns import ANSWERS, ColumnNames, Fields, Undecided, columns_found
 from anygauge.data.formats.conversation import Conversation, Pair, RowError
-from anygauge.data.formats.labelled_rows import Verdicts, read_labelled
+from anygauge.data.formats.labelled_rows import LabelledRow, read_labelled
 from anygauge.data.formats.marks import Unwanted
 from anygauge.data.formats.pair_rows import is_pair, read_pair
 from anygauge.data.formats.prompts import Prompt, read_prompt_row
@@ -22,7 +22,7 @@ from anygauge.job.errors import InputError, did_you_mean
 from anygauge.models.loss import ExampleKind
 
 T = TypeVar("T")
-Content = Conversation | Pair | Verdicts | Prompt | str
+Content = Conversation | Pair | LabelledRow | Prompt | str
 
 SKIPPED_LIST = "skipped.txt"
 _SKIPPED_SHOWN, _COLUMNS_SHOWN = 5, 20

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from anygauge.data.formats.conversation import Conversation, Pair, RowError
-from anygauge.data.formats.labelled_rows import Verdicts
+from anygauge.data.formats.labelled_rows import LabelledRow
 from anygauge.data.formats.prompts import Prompt
 from anygauge.data.formats.reading import Content
 from anygauge.data.templates.method_layouts import LabelledLayout, PromptLayout, RankedLayout, WholeChats
@@ -27,7 +27,7 @@ class RowLayouts:
                 return TextLayout(content, template, self.data.add_bos), []
             case Pair(chosen, rejected):
                 return self._pair(content), [*chosen, rejected[-1]]
-            case Verdicts(conversations, are_good):
+            case LabelledRow(conversations, are_good):
                 each = [self._conversation(one, "last_answer", has_prompt=True) for one in conversations]
                 return LabelledLayout(each, are_good), conversations[0]
             case Prompt():

@@ -173,7 +173,7 @@ class Attention(PlacedModule):
         if cache := context.cache:
             return cached_attention(self.cache_name, q, k, v, options, cache)
         pack, dropout = context.pack, self.dropout if self.training else 0.0
-        if pack.whole.prefixes:
+        if pack.has_prefixes:
             return shared_prefix_attention(q, k, v, context.shared_prefixes, options, dropout)
         if self.mesh.context.size == 1:
             return dense.packed_attention(q, k, v, pack.offsets, pack.lengths, options, dropout)

@@ -11,7 +11,7 @@ from anygauge.models.families.multimodal import Multimodal
 from anygauge.serving.export import Export, checked_dtype, checked_template, drafted_folder, exported_jinja
 from anygauge.serving.gguf.architectures import find_architecture
 from anygauge.serving.gguf.modelfile import MODELFILE, is_quotable, modelfile
-from anygauge.serving.gguf.prompts import Prompts
+from anygauge.serving.gguf.prompts import ServedPrompts
 from anygauge.serving.gguf.quantizer import QUANTIZED_TYPES, Quantizer, refuse_importance
 from anygauge.serving.gguf.tensors import FILE_TYPES, GgufTensors
 from anygauge.serving.gguf.vocabulary import read_vocabulary
@@ -68,7 +68,7 @@ def _describe_prompts(
     """The tokenizer, the template and the stop tokens. Returns the Modelfile, which has the last two as well."""
     template = saved.template(template_name)
     vocabulary = read_vocabulary(template.tokenizer, saved.model.config.vocabulary, reporter)
-    prompts = Prompts(template, exported_jinja(template, template_name), vocabulary, reporter)
+    prompts = ServedPrompts(template, exported_jinja(template, template_name), vocabulary, reporter)
     prompts.describe(writer, stop_ids(saved.spec, template))
     stops = [template.tokenizer.decode([each]) for each in stop_ids(saved.spec, template)]
     return modelfile(file_name, stops, prompts.for_ollama if prompts.jinja else None, reporter)

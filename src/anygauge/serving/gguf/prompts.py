@@ -20,7 +20,7 @@ from anygauge.training.reporting.reporter import Reporter
 _SAMPLE = [Message("user", "one"), Message("assistant", "two"), Message("user", "three")]
 
 
-class Prompts:
+class ServedPrompts:
     def __init__(self, template: Template, jinja: str | None, vocabulary: Vocabulary, reporter: Reporter) -> None:
         self._template, self._vocabulary, self._reporter = template, vocabulary, reporter
         tokenizer = template.tokenizer
