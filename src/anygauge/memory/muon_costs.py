@@ -25,13 +25,17 @@ class MuonCosts(NamedTuple):
 
 
 class _Matrix(NamedTuple):
-    short: int
-    long: int
+    rows: int
+    columns: int
     routed: bool
 
     @property
+    def short(self) -> int:
+        return min(self.rows, self.columns)
+
+    @property
     def values(self) -> int:
-        return self.short * self.long
+        return self.rows * self.columns
 
 
 def muon_costs(run: SettledWorkload, stages: tuple[Stage, ...]) -> MuonCosts:
@@ -61,7 +65,7 @@ def muon_costs(run: SettledWorkload, stages: tuple[Stage, ...]) -> MuonCosts:
     own = max(largest.values, sum(each.values * count for each, count in matrices.items()) / ranks)
     in_a_round = min(own, max(largest.values, ROUND_VALUES))
     alike = min(in_a_round, max(each.values * math.ceil(count / ranks) for each, count in matrices.items()))
-    iterating = 2 * alike * (1 + largest.short / largest.long)  # two iterates, and two Gram matrices
+    iterating = 2 * alike * (1 + largest.short**2 / largest.values)  # two iterates, and two Gram matrices
     travelling = in_a_round * 2 * (layout.replicate if ranks > 1 else 0)
     # A holder sends its part, and an owner sends the result to all replicas.
     sent = sum(each.values * count * (layout.replicate + 1 - 2 / holders(each)) for each, count in matrices.items())
@@ -77,6 +81,7 @@ def _matrices_of(layer: nn.Module) -> Counter[_Matrix]:
     for held in matrices_in(layer):
         for whole in dict.fromkeys(Piece.whole(each.name, *each.full_shape) for each in held.placement.pieces):
             for block, _ in held.blocks(whole):
-                sides = sorted((block.shape[-2] // block.strands, block.shape[-1]))
-                found[_Matrix(sides[0], sides[1], held.parameter in routed)] += block.strands
+                found[_Matrix(block.shape[-2] // block.strands, block.shape[-1], held.parameter in routed)] += (
+                    block.strands
+                )
     return found
