@@ -92,7 +92,7 @@ def test_the_other_architectures_resume_to_the_same_bits(make_job, monkeypatch, 
 
 def test_a_stop_during_an_evaluation_leaves_it_to_the_resume(make_job, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Interrupted, match="after step 2 "):
-        during_call(patch, evaluation, "summed_loss", 2, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        during_call(patch, evaluation, "_sums", 2, lambda: os.kill(os.getpid(), signal.SIGTERM))
         anygauge.train(make_job(*LONG))
     assert_same_run(anygauge.train(make_job(*LONG)).output, anygauge.train(make_job(*LONG, output="whole")).output)
 

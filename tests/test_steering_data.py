@@ -169,6 +169,12 @@ def test_a_length_in_tokens_follows_the_batch_size(make_run, tmp_path):
     assert len(set(windows_of(child, range(1, 10)))) == 48
 
 
+def test_rounds_of_grpo_refuse_a_changing_mixture(make_job, rows):
+    settings = ["train.method=grpo", "grpo.rewards=exact_match", "grpo.passes=2", f"data.train=[{rows}, {rows}]"]
+    with pytest.raises(InputError, match="mixture and batch size can't change"):
+        anygauge.train(make_job(*settings, "data.phases={after_step: 1, weights: [1, 3]}"))
+
+
 @pytest.mark.parametrize(
     ("setting", "message"),
     [

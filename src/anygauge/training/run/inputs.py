@@ -51,7 +51,13 @@ class Inputs:
 
     @functools.cached_property
     def course(self) -> Course:
-        return Course(legs_from(self.start, list(self.past), planned_legs(self.job, self.datasets)))
+        legs = legs_from(self.start, list(self.past), planned_legs(self.job, self.datasets))
+        if len(legs) > 1 and self.job.grpo.round_steps > 1:  # a step then takes the prompts of other steps
+            raise InputError(
+                "With grpo.passes or grpo.steps_per_round, a run's data, mixture and batch size can't change. "
+                "Start a new run from one of its checkpoints, as model.source."
+            )
+        return Course(legs)
 
     @functools.cached_property
     def order(self) -> Order:

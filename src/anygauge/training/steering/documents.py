@@ -40,7 +40,7 @@ def documents(path: Path, step: int, reporter: Reporter) -> list[dict[str, Any]]
         inputs = gather_inputs(job, reporter, spec, record)
         if inputs.course.legs[-1].sources != leg.sources:
             raise InputError(f"The data that step {step:,} took has changed since, so it can't be listed. Restore it.")
-    train, indices, found = inputs.datasets.train, course.at(step), []
+    train, indices, found = inputs.datasets.train, course.at(record.job.grpo.data_step(step)), []
     for number, (index, source) in enumerate(zip(indices.tolist(), train.sources_of(indices), strict=True), start=1):
         for file, document, start, ids in _excerpts(train, index):
             text = inputs.template.tokenizer.decode(ids.tolist()) if inputs.template and file else None
