@@ -62,6 +62,14 @@ def test_a_dense_models_run_records_what_it_always_did(model_folder):
     assert yaml.safe_load((result.output / "job.yaml").read_text())["lora"]["experts"] == "all"
 
 
+def test_a_run_that_adapted_the_experts_goes_on_with_them(model_folder):
+    given = {"model_name_or_path": str(model_folder("qwen3-moe")), "template": "default"}
+    anygauge.train(job_with("lora.experts=all", max_steps=1, **given), quiet=True)
+    result = anygauge.train(job_with(max_steps=2, **given), quiet=True)
+    assert result.steps == 2
+    assert yaml.safe_load((result.output / "job.yaml").read_text())["lora"]["experts"] == "all"
+
+
 def test_a_spare_column_in_the_registry_is_not_read():
     write_info(rows={"file_name": "rows.json", "columns": {"prompt": "instruction", "response": "output", "id": "n"}})
     assert "n" not in job_with().data.columns.values()

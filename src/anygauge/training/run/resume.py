@@ -86,6 +86,8 @@ def with_recorded_choices(job: Job, earlier: Record) -> Job:
     before, lora = earlier.job.lora, job.lora
     if earlier.began_in_format == 1 and before and before.adapter and lora and not lora.extra_modules:
         lora.extra_modules = before.extra_modules  # the tables that came with an adapter then always trained
+    if before and lora and lora.experts == "peft":
+        lora.experts = before.experts  # earlier releases adapted them in every family
     return job
 
 
