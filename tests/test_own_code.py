@@ -136,6 +136,7 @@ def test_the_manuals_example_runs(tmp_path, monkeypatch):
         done = command(*train, *small, f"train.steps={steps}", f"output=runs/{output}")
         assert done.exit_code == 0, done.output
     assert series("runs/ideas") == series("runs/whole") and series("runs/ideas")[-1][1] < series("runs/ideas")[0][1]
+    assert "Llama" not in (tmp_path / "runs/ideas/model/config.json").read_text()
     for words in others:
         assert (done := command(*words)).exit_code == 0, done.output
     done = command("eval", "runs/ideas")

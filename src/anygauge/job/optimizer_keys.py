@@ -12,7 +12,7 @@ _OF_MUON = ("muon_momentum", "muon_nesterov", "muon_steps", "muon_rms")
 class ParamGroup(Section):
     match: Annotated[list[Text], BeforeValidator(split_commas), Field(min_length=1)]
     lr: NonNegativeFloat | None = None
-    lr_scale: NonNegativeFloat | None = None
+    lr_scale: Annotated[float, Field(ge=0, le=1e12)] | None = None
     min_lr: NonNegativeFloat | None = None
     weight_decay: NonNegativeFloat | None = None
     frozen: bool = False
@@ -59,7 +59,7 @@ class OptimizerSection(Section):
     """Use Nesterov's form of that momentum."""
     muon_steps: Annotated[int, Field(gt=0, lt=100)] = 5
     """Newton-Schulz iterations in each update."""
-    muon_rms: PositiveFloat | None = 0.2
+    muon_rms: Annotated[float, Field(gt=0, le=1e6)] | None = 0.2
     """Scale each update to about this RMS; 0.2 matches AdamW's. `null` scales by `sqrt(max(1, rows / columns))`."""
 
     @model_validator(mode="after")

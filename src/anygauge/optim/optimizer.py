@@ -79,11 +79,8 @@ class Optimizer(ABC):
         """All that is to be updated on this rank. `lr` is the step's rate outside `optimizer.param_groups`."""
         weights = self.weights()
         for (group, decay, roles), members in self._members.items():
-            of_roles = ([state.get(role) for state in self.states] for role in roles)
-            own_weights, own_gradients, *states = (_rows(each, members) for each in (weights, gradients, *of_roles))
-            yield Cohort(
-                self._rate(group, lr), decay, own_weights, own_gradients, dict(zip(roles, states, strict=True))
-            )
+            states = {role: _rows([state.get(role) for state in self.states], members) for role in roles}
+            yield Cohort(self._rate(group, lr), decay, _rows(weights, members), _rows(gradients, members), states)
 
     def set_own_rates(self, schedule: ScheduleSection, rate: Callable[[ScheduleSection, float], float]) -> None:
         """Of the groups with a `min_lr`, which are no multiple of the job's. `rate` gives the step's for a peak."""

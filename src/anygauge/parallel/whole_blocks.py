@@ -7,6 +7,7 @@ holder. That goes in rounds of two all-to-alls, so that no rank holds many whole
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -53,18 +54,22 @@ class _Round:
 
 class WholeBlocks:
     def __init__(self, parts: Sequence[Part], world: Group) -> None:
-        """Every rank must call this together, with the parts that it holds."""
         self._parts, self._world = parts, world
+
+    @cached_property
+    def _rounds(self) -> list[_Round]:
+        """At the first use. Earlier, other ranks may still be loading, which can outlast a collective's time limit."""
+        parts, world = self._parts, self._world
         # A dry run has no other ranks to ask, and so can't agree with them on several rounds.
         is_dry, everyones = ONLY_THE_ENDS.get(), [parts if rank == world.rank else [] for rank in range(world.size)]
         if world.size > 1 and not is_dry:
             dist.all_gather_object(everyones, parts, group=world.handle)
-        self._rounds = _plan(everyones, world.rank, math.inf if is_dry else ROUND_VALUES)
+        return _plan(everyones, world.rank, math.inf if is_dry else ROUND_VALUES)
 
     def apply(self, values: Sequence[Tensor], work: Callable[[Tensor, int], Tensor], like: Tensor) -> None:
         """Replaces each part's values by the result. `work` takes [blocks, *shape] and their strands.
 
-        The blocks travel, and are worked on, in the type and on the device of `like`.
+        The blocks travel, and are worked on, in the type and on the device of `like`. Every rank must call it together.
         """
         own = dict(zip(self._parts, values, strict=True))
         for turn in self._rounds:

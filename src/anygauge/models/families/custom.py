@@ -1,12 +1,12 @@
 """Llama, with the user's own modules in place of its attention or its MLP. The config only names them."""
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
 from anygauge.job import user_code
 from anygauge.job.errors import InputError, did_you_mean
-from anygauge.models.config import Layer, Sublayer
+from anygauge.models.config import Layer, ModelConfig, Sublayer
 from anygauge.models.families.llama import Llama
 from anygauge.models.language_model import Feature
 from anygauge.models.layers.own import OwnLayerConfig
@@ -29,6 +29,11 @@ class Custom(Llama):
     def layer(self, index: int) -> Layer:
         mixer, mlp = super().layer(index)
         return self._replaced(mixer, "mixer_class", index), self._replaced(mlp, "mlp_class", index)
+
+    def exported_config(self, config_json: dict[str, Any], config: ModelConfig) -> dict[str, Any]:
+        """Servers go by `architectures`, and must not take it for a Llama."""
+        task = "SequenceClassification" if config.is_reward_model else "CausalLM"
+        return super().exported_config(config_json, config) | {"architectures": [f"CustomFor{task}"]}
 
     def _replaced(self, usual: Sublayer, key: str, index: int) -> Sublayer:
         names, own = getattr(self, key) or None, user_code.registered()

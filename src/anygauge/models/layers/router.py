@@ -94,8 +94,8 @@ class Router(PlacedModule):
         logits = all_reduce(pad(logits, (0, 0, own.start, tokens - own.stop)), mesh.tensor)
         logits = logits if mesh.context.size == 1 else all_gather(logits, mesh.context)
         places, examples = whole.places.flatten(), np.cumsum(whole.positions == 0) - 1
-        on_device = (upload(each[places], logits.device) for each in (examples, whole.real.astype(np.float32)))
-        everyones = balanced_scores(logits, *on_device, count=len(whole.lengths))
+        owners, real = (upload(each[places], logits.device) for each in (examples, whole.real.astype(np.float32)))
+        everyones = balanced_scores(logits, owners, real, len(whole.lengths))
         return everyones[mesh.context.rank * tokens :][own]
 
     def _with_z_loss(self, weights: Tensor, logits: Tensor, real: Tensor, loss_context: LossContext) -> Tensor:
