@@ -20,7 +20,8 @@ from anygauge.kernels.attention import dense
 from anygauge.kernels.dispatch import Fast
 from anygauge.losses.supervised import Supervised
 from anygauge.optim.adamw import AdamW
-from anygauge.training import graphs, learner, loop, step
+from anygauge.training import graphs, loop, step
+from anygauge.training.batches import prefetch
 from anygauge.training.engine import Engine
 from anygauge.training.graphs import bucket_of
 from anygauge.training.trials.step_cases import ReplayCase
@@ -154,7 +155,7 @@ def test_a_failed_capture_or_a_full_device_is_told_once_and_changes_nothing(
 ):
     settings = [*RUN, *EVALUATED, "train.steps=7", "lora.dropout=0.2"]
     expected = uncaptured(make_job(*settings, output="eager"))
-    finished, score = step.finished_gradients, learner.score
+    finished, score = step.finished_gradients, prefetch.score
 
     def reads_a_value(trained, mesh):
         trained[0][0].grad.sum().item()
@@ -167,7 +168,7 @@ def test_a_failed_capture_or_a_full_device_is_told_once_and_changes_nothing(
 
     for module, name, stand_in, cause in (
         (step, "finished_gradients", reads_a_value, "not permitted"),
-        (learner, "score", needs_the_pool, "memory ran out"),
+        (prefetch, "score", needs_the_pool, "memory ran out"),
     ):
         with monkeypatch.context() as patch:
             patch.setattr(module, name, stand_in)

@@ -138,17 +138,17 @@ def test_with_nothing_left_the_last_step_is_saved_and_the_key_is_named(make_job,
 
 
 def test_a_half_made_update_is_never_saved(make_job, roomy, monkeypatch, capsys):
-    settings, calls, real = ["parallel.kernels=plain", "checkpoint.every=2"], [], adamw.AdamW._plain_step
+    settings, calls, real = ["parallel.kernels=plain", "checkpoint.every=2"], [], adamw._plain_step
     expected = roomy(*settings)
 
-    def runs_out_half_way(self, tensors, decay, update):
+    def runs_out_half_way(cohort, update, settings):
         calls.append(update.number)
         if calls == [1, 2, 3, 4]:
-            tensors[0][0].add_(1)
+            cohort.weights[0].add_(1)
             raise MemoryError
-        real(self, tensors, decay, update)
+        real(cohort, update, settings)
 
-    monkeypatch.setattr(adamw.AdamW, "_plain_step", runs_out_half_way)
+    monkeypatch.setattr(adamw, "_plain_step", runs_out_half_way)
     run = anygauge.train(make_job(*RUN, *settings)).output
     assert calls == [1, 2, 3, 4, 3, 4] and "Starting again" in capsys.readouterr().out
     assert_learned_the_same(run, expected)
