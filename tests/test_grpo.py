@@ -432,5 +432,5 @@ def test_a_branch_within_a_round_goes_on_with_its_answers_and_keeps_its_data(mak
     whole = train(make_job(*ROUNDS, "train.steps=5", "checkpoint.milestones=3"))
     job = anygauge.branch(whole.output, tmp_path / "child", step=3, code=HERE, quiet=True)
     support.assert_same_run(train(job).output, whole.output)
-    with pytest.raises(anygauge.InputError, match=r"can't with grpo\.passes"):
+    with pytest.raises(anygauge.InputError, match=r"With grpo\.passes .* can't change"):
         anygauge.branch(whole.output, tmp_path / "other", ["train.batch_size=2"], step=3, code=HERE, quiet=True)
