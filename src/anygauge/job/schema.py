@@ -42,7 +42,8 @@ def _tokens(value: Any) -> Any:
     return value
 
 
-Recompute = Literal["none", "selective", "full"]
+Recompute = Literal["none", "selective", "full", "tiled"]
+OF_WHOLE_LAYERS: tuple[Recompute, ...] = ("full", "tiled")
 
 
 class ModelSection(Section):
@@ -87,7 +88,7 @@ class ParallelSection(Section):
     micro_batch_tokens: Literal["auto"] | PositiveInt = "auto"
     """Tokens per forward pass; a longer example runs alone. `auto` is the fastest size that fits in memory."""
     recompute: Literal["auto"] | Recompute = "auto"
-    """What the backward pass computes again: nothing, norms and activations, or whole layers."""
+    """What the backward pass [computes again](training.md#memory), from nothing to whole layers with tiled MLPs."""
     shard: AutoRanks = "auto"
     """Data-parallel ranks that divide the trained weights and the optimizer. `auto` takes the ranks that are left."""
     replicate: AutoRanks = "auto"

@@ -17,6 +17,7 @@ from anygauge.memory.lanes import LANE_TOKENS, LANES
 from anygauge.memory.rank_memory import fullest_rank
 from anygauge.memory.workload import MicroBatching, SettledWorkload, Workload
 from anygauge.models.language_model import Feature, recomputation
+from anygauge.models.layers.tiles import is_tiled
 
 USABLE_SHARE = 0.9  # the rest covers fragmentation and the libraries' workspaces
 # Tokens per rank and micro-batch: the fastest, and the fewest before recomputing is the better way to save memory.
@@ -41,8 +42,6 @@ def ignored_settings(asked: ParallelSection, supports: frozenset[Feature]) -> li
     if asked.offload_activations and "offload_activations" not in supports:
         settings.append("parallel.offload_activations=true")
     instead = "set parallel.recompute=full" if "full_recompute" in supports else "lower parallel.micro_batch_tokens"
-    if asked.recompute == "full":
-        instead = "lower parallel.micro_batch_tokens"
     return [f"{each} has no effect, as this model's code lacks it. To save memory, {instead}." for each in settings]
 
 
@@ -64,7 +63,10 @@ def candidate_sizes(workload: Workload) -> tuple[list[int], int]:
 def modes(workload: Workload) -> list[tuple[Recompute, bool]]:
     """The recomputations and shardings that the job leaves open, the fastest first."""
     asked, layout = workload.asked, workload.layout
-    wanted = get_args(Recompute) if asked.recompute == "auto" else (asked.recompute,)
+    # Tiles help only an example that is too long. Otherwise a smaller micro-batch saves as much, and costs less.
+    has_tiles = is_tiled(workload.step.longest // layout.context_ranks, layout)
+    useful = [level for level in get_args(Recompute) if level != "tiled" or has_tiles]
+    wanted = useful if asked.recompute == "auto" else [asked.recompute]
     levels = dict.fromkeys(recomputation(level, workload.inventory.supports) for level in wanted)
     can_shard = layout.weight_shards * layout.expert_shards > 1 or asked.offload_optimizer
     shardings = (False, True) if asked.sharding == "auto" and can_shard else (asked.sharding == "full",)

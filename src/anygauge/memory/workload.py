@@ -7,13 +7,14 @@ from typing import NamedTuple
 import torch
 
 from anygauge.devices.kinds import KINDS
-from anygauge.job.schema import ParallelSection, Recompute
+from anygauge.job.schema import OF_WHOLE_LAYERS, ParallelSection, Recompute
 from anygauge.kernels.linear.nf4 import BLOCK
 from anygauge.memory.buckets import padded_tokens, tokens_worth_a_graph
 from anygauge.memory.inventory import Matrices, ParameterInventory, Stage, SublayerWeights, Unit, count
 from anygauge.memory.step_size import MicroBatchSize, StepSize
 from anygauge.models.language_model import recomputation
 from anygauge.models.layers.costs import Footprint, Kernels, Setting
+from anygauge.models.layers.tiles import is_tiled, tiled_footprint
 from anygauge.models.layers.traced_costs import traced_footprint
 from anygauge.parallel.layout import Layout
 from anygauge.parallel.sharding import SHARDS_BYTES
@@ -75,7 +76,7 @@ class Workload:
     def _may_use_graphs(self, batching: MicroBatching) -> bool:
         """On the safe side: `graphs.most_tokens` rules out some more."""
         asked, config = self.asked, self.inventory.config
-        needs_host = asked.offload_optimizer or asked.offload_activations or batching.recompute == "full"
+        needs_host = asked.offload_optimizer or asked.offload_activations or batching.recompute in OF_WHOLE_LAYERS
         is_possible = KINDS[self.kernels.kind].graphs and self.layout.ranks == 1 and config.capturable
         return asked.cuda_graphs and asked.kernels == "auto" and is_possible and not needs_host
 
@@ -95,12 +96,13 @@ class SettledWorkload:
         self.lanes, self.reference_passes = batching.lanes, workload.reference_passes
         self.optimizer_states = workload.optimizer_states
         self.tokens *= self.lanes  # they hold as much as one of their joint size
+        self.has_tiles = self.recompute == "tiled" and is_tiled(self.tokens, layout)
         self.fsdp = layout.uses_fsdp or asked.offload_optimizer
         self.full = self.fsdp and batching.full_sharding
         self.offloads_optimizer = asked.offload_optimizer and not self.kernels.on_cpu
         can_park = "offload_activations" in supports and not self.kernels.on_cpu
         self.offloads_activations = asked.offload_activations and can_park
-        parks_tables = self.recompute == "full" and not (self.full or self.kernels.on_cpu)
+        parks_tables = self.recompute in OF_WHOLE_LAYERS and not (self.full or self.kernels.on_cpu)
         self.parked = size * self.inventory.parkable * parks_tables  # of the first stage's weights
         self.weight_size = size if self.fsdp and not layout.postpones_gradients else 4  # as a layer sees them
         self.own_share = 1 / layout.tensor if layout.sequence else 1  # of the tokens, between the sublayers
@@ -167,7 +169,11 @@ class SettledWorkload:
         return [self.layout.postpones_gradients * self.tokens * self.kernels.size * x.projected for x in unit.sublayers]
 
     def _saved(self, unit: Unit) -> float:
-        return self.stream * self.tokens if self.recompute == "full" else sum(kept for kept, _ in self.footprints(unit))
+        return (
+            self.stream * self.tokens
+            if self.recompute in OF_WHOLE_LAYERS
+            else sum(kept for kept, _ in self.footprints(unit))
+        )
 
     def storage(self, matrices: Matrices, shards: int, expert: int = 1) -> Stored:
         size, trained = self.kernels.size, count(matrices, shards, expert).trained
@@ -185,6 +191,9 @@ class SettledWorkload:
         size, hidden = self.kernels.size, self.config.hidden * self.own_share
         config, setting = weights.sublayer.config, self.setting(weights)
         kept, passing = config.footprint(setting) or traced_footprint(config, setting)
+        if self.has_tiles and config.tiles:
+            kept, passing = tiled_footprint(Footprint(kept, passing), size * self.config.hidden, self.tokens)
+            passing += self.weight_size * weights.trained / self.tokens  # the sum of the tiles' gradients so far
         if self.inventory.indexer == "warmup":  # nothing else has a backward pass
             kept, passing = (kept, passing) if weights.learning else (0, kept + passing)
         else:

@@ -28,6 +28,7 @@ class SublayerConfig(ABC):
     window: int | None = None  # how many tokens a query sees, if it is sliding-window attention
     rebuilt_for = ""  # the module for whose gradient selective recomputation makes the input again
     capturable = False  # whether its work is fixed by a pack's size, so that a CUDA graph can replay it
+    tiles = False  # whether it can run on some of the tokens at a time, reading nothing of theirs from the `Context`
 
     @abstractmethod
     def build(self, layer: str, config: "ModelConfig", mesh: Mesh) -> nn.Module:

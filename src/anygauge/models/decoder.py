@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
-from anygauge.job.schema import Recompute
+from anygauge.job.schema import OF_WHOLE_LAYERS, Recompute
 from anygauge.kernels.cases.case import Case
 from anygauge.kernels.cases.dense import CrossEntropyCase, StreamNormCase
 from anygauge.kernels.cases.products import ProductCase
@@ -27,6 +27,7 @@ from anygauge.models.layers.context import Context
 from anygauge.models.layers.embeddings import EmbeddingTable, HeadTable, PositionTable, TokenTable
 from anygauge.models.layers.norms import NoNorm, Norm, RMSNorm, StoredScale, build_norm
 from anygauge.models.layers.projection import Projection
+from anygauge.models.layers.tiles import in_tiles, is_tiled
 from anygauge.models.loss import Head, Readout
 from anygauge.models.objective import LossContext, with_loss
 from anygauge.models.pack import Pack
@@ -61,16 +62,18 @@ class DecoderLayer(nn.Module):
             _stream_norm(name, each.post_norm, config, mesh) if each.post_norm else nn.Identity() for each in layer
         )
         self.residual_scales = [each.residual_scale for each in layer]
+        self.tiles = [each.config.tiles for each in layer]
         scaled = {str(index): each.stream_scale_name for index, each in enumerate(layer) if each.stream_scale_name}
         self.stream_scales = nn.ModuleDict({index: StoredScale(f"{name}.{own}") for index, own in scaled.items()})
 
     def forward(self, x: Tensor, context: Context, dtype: torch.dtype, recompute: Recompute, key: str = "") -> Tensor:
         """`context` holds the examples' boundaries and the RoPE tables. `key` seeds this pass's dropout masks."""
-        if recompute == "full" and torch.is_grad_enabled():
-            return checkpoint(self._compute, x, context, dtype, False, key, use_reentrant=False)
-        return self._compute(x, context, dtype, recompute == "selective", key)
+        if recompute in OF_WHOLE_LAYERS and torch.is_grad_enabled():
+            return checkpoint(self._compute, x, context, dtype, recompute, key, use_reentrant=False)
+        return self._compute(x, context, dtype, recompute, key)
 
-    def _compute(self, x: Tensor, context: Context, dtype: torch.dtype, selective: bool, key: str) -> Tensor:
+    def _compute(self, x: Tensor, context: Context, dtype: torch.dtype, recompute: Recompute, key: str) -> Tensor:
+        selective, tiled = recompute == "selective", recompute == "tiled" and is_tiled(len(x), self.mesh.layout)
         # While only the indexers of sparse attention learn, no gradient flows from a sublayer into the stream.
         detached = context.loss_context is not None and context.loss_context.objective.indexer == "warmup"
         output = None  # of the sublayer before. It is added late, so that one kernel can both add and normalise
@@ -87,7 +90,10 @@ class DecoderLayer(nn.Module):
             # Selective recomputation does not keep the normed input: the backward pass makes it again from `source`.
             rebuild = Rebuild(partial(self._normed, pre_norm, dtype), source) if selective else None
             normed = tensor.enter(normed, self.mesh)  # every tensor-parallel rank gets all the tokens
-            output = sublayer(normed, rebuild, context)
+            if tiled and self.tiles[index]:
+                output = in_tiles(partial(sublayer, rebuild=None, context=context), normed)
+            else:
+                output = sublayer(normed, rebuild, context)
             del normed
             output = post_norm(output, x.dtype) if isinstance(post_norm, Norm) else output
             if residual_scale != 1:

@@ -31,6 +31,7 @@ Feature = Literal[
     "context_parallelism",
     "selective_recompute",
     "full_recompute",
+    "tiled_recompute",
     "offload_activations",
     "cuda_graphs",
     "cpu_lanes",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from anygauge.job.errors import InputError, did_you_mean
-from anygauge.job.schema import LoraSection
+from anygauge.job.schema import OF_WHOLE_LAYERS, LoraSection
 from anygauge.kernels.linear.casts import cast_together
 from anygauge.models.config import ModelConfig, WeightNames
 from anygauge.models.language_model import LanguageModel
@@ -147,7 +147,7 @@ def casting_adapters_together(model: LanguageModel) -> Callable[..., Tensor]:
     names = [f"{name}.{own}" for name, each in adapted for own in each.placements if own.startswith("lora_")]
 
     def forward(*arguments: object) -> Tensor:
-        if model.recompute == "full" or model.offloads_activations:  # the casts would stay in memory
+        if model.recompute in OF_WHOLE_LAYERS or model.offloads_activations:  # the casts would stay in memory
             return model(*arguments)
         casts = cast_together([model.get_parameter(name) for name in names], model.dtype)
         return torch.func.functional_call(model, dict(zip(names, casts, strict=True)), arguments, tie_weights=False)

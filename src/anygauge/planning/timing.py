@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from anygauge.job.schema import OF_WHOLE_LAYERS
 from anygauge.memory.inventory import Stage
 from anygauge.memory.muon_costs import muon_costs
 from anygauge.memory.workload import MicroBatching, SettledWorkload, Workload
@@ -15,7 +16,7 @@ from anygauge.planning.traffic import Traffic, rank_traffic
 
 _PRODUCT_SHARE, _MIXING_SHARE, _BANDWIDTH_SHARE = 0.7, 0.4, 0.8
 # How often an activation is written or read outside the products: its value, its gradient, and any recomputation.
-_TOUCHES = {"none": 4, "selective": 5, "full": 6}
+_TOUCHES = {"none": 4, "selective": 5, "full": 6, "tiled": 7}
 _RING_BYTES = 80  # moved for each value of a query at each turn, to merge results and gradients in fp32
 _LAUNCH_SECONDS = 1e-3  # the host's time to queue both passes of a mixer or a feed-forward
 _HOP_SECONDS = 1e-5
@@ -74,7 +75,7 @@ def _computing(
     mixing: Callable[[SublayerConfig], float],
 ) -> tuple[float, float, float]:
     """The seconds of all passes, of the mixing among them, and of the update."""
-    layout, inventory, size, again = run.layout, run.inventory, run.kernels.size, run.recompute == "full"
+    layout, inventory, size, again = run.layout, run.inventory, run.kernels.size, run.recompute in OF_WHOLE_LAYERS
     extra_passes = again + run.reference_passes  # forward ones
     examples = run.step.examples / layout.data_ranks
     busiest = math.ceil(examples) / examples if layout.pipeline == 1 else 1
@@ -90,7 +91,9 @@ def _computing(
             active = (
                 sum(each.sublayer.config.active_weights(run.config.hidden) for each in unit.sublayers) / layout.tensor
             )
-            products += times * 2 * active * (passes + extra_passes) * tokens
+            tiled = (each.sublayer.config for each in unit.sublayers if run.has_tiles and each.sublayer.config.tiles)
+            once_more = sum(each.active_weights(run.config.hidden) for each in tiled)
+            products += times * 2 * (active * (passes + extra_passes) + once_more) * tokens
             mixed += times * sum(mixing(each.sublayer.config) for each in unit.sublayers) * (1 + extra_passes / 3)
             moved += times * _TOUCHES[run.recompute] * sum(kept for kept, _ in keeping.footprints(unit)) * run.rounds
             moved += times * _RING_BYTES * run.config.hidden / layout.tensor * (layout.ring - 1) * tokens

@@ -6,6 +6,7 @@ An all-gather or a reduce-scatter over n ranks sends (n - 1) / n of the whole te
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from anygauge.job.schema import OF_WHOLE_LAYERS
 from anygauge.memory.inventory import Stage, Unit
 from anygauge.memory.muon_costs import muon_costs
 from anygauge.memory.workload import SettledWorkload, Stored
@@ -52,7 +53,7 @@ def _exchanges(run: SettledWorkload, unit: Unit) -> list[Exchange]:
         exchanges += [entry, *weights.sublayer.config.exchanges(setting)]
         if setting.selective and weights.sublayer.config.rebuilt_for in setting.learning:
             again.append(entry)
-    if run.recompute == "full":
+    if run.recompute in OF_WHOLE_LAYERS:
         again = exchanges[:]
         while again[-1].closes and not (run.config.hidden_dropout or unit.sublayers[-1].sublayer.post_norm):
             again.pop()

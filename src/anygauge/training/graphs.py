@@ -16,7 +16,7 @@ from torch import Tensor
 from anygauge.devices import capture
 from anygauge.devices.device import kind_of
 from anygauge.job.errors import first_line
-from anygauge.job.schema import Job
+from anygauge.job.schema import OF_WHOLE_LAYERS, Job
 from anygauge.kernels import dispatch
 from anygauge.kernels.dispatch import Fast
 from anygauge.memory.buckets import padded_tokens, tokens_worth_a_graph
@@ -54,7 +54,7 @@ def most_tokens(engine: Engine) -> int:
     if not dispatch.allows(Fast.CUDA_GRAPHS, engine.device):
         return 0
     model = engine.stages[0]
-    if model.recompute == "full":  # it saves and restores the generator, which only the host can
+    if model.recompute in OF_WHOLE_LAYERS:  # it saves and restores the generator, which only the host can
         return 0
     limits = (each.most_tokens_in_a_graph(model.device) for each in model.config.sublayer_configs)
     return int(min(tokens_worth_a_graph(model.config), *limits))

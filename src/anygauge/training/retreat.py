@@ -63,7 +63,7 @@ class Retreat:
         workload, asked, longest = self.workload, self.workload.asked, self.workload.step.longest
         keys = ["micro_batch_tokens"] * (asked.micro_batch_tokens != "auto" and self.batching.tokens > longest)
         keys += ["recompute"] * (
-            asked.recompute not in ("auto", "full") and "full_recompute" in workload.inventory.supports
+            asked.recompute in ("none", "selective") and "full_recompute" in workload.inventory.supports
         )
         keys += ["sharding"] * (asked.sharding == "optimizer" and workload.layout.weight_shards > 1)
         if keys:

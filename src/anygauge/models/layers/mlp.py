@@ -27,6 +27,7 @@ class MLPConfig(SublayerConfig):
 
     rebuilt_for = "gate_up"
     capturable = True
+    tiles = True
 
     @property
     def gated(self) -> bool:

@@ -13,7 +13,7 @@ from anygauge.checkpoint.store import Checkpoint
 from anygauge.devices.device import Compute, free_memory
 from anygauge.devices.host_memory import tune_allocator
 from anygauge.job.errors import InputError
-from anygauge.job.schema import Job, Recompute
+from anygauge.job.schema import OF_WHOLE_LAYERS, Job, Recompute
 from anygauge.kernels.dispatch import Fast
 from anygauge.memory.inventory import Inventories
 from anygauge.memory.micro_batching import choose_micro_batching
@@ -92,7 +92,7 @@ def build_engine(
     job: Job, spec: ModelSpec, loss: Loss, mesh: Mesh, compute: Compute, recompute: Recompute, full_sharding: bool
 ) -> Engine:
     """On a connected mesh. Its weights have storage and no values yet."""
-    sharding = Sharding(full_sharding, job.parallel.offload_optimizer, parks_tables=recompute == "full")
+    sharding = Sharding(full_sharding, job.parallel.offload_optimizer, parks_tables=recompute in OF_WHOLE_LAYERS)
     stages = spec.build_stages(mesh)
     for stage in stages.values():
         stage.allocate(compute.device, compute.dtype, sharding)
