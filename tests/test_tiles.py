@@ -76,4 +76,4 @@ def test_auto_takes_tiles_only_where_an_example_needs_them(length, is_tiled):
     settings += [f"data.seq_len={length}", "train.batch_size=1", "lora.rank=16", "model.quantization=nf4"]
     job = anygauge.load_job(None, [*settings, "launch.procs=1", "parallel.offload_activations=true"])
     plan = anygauge.plan(job, hardware="h100", quiet=True)
-    assert plan.fits and (plan.recompute == "tiled") == is_tiled
+    assert plan.fits and (plan.parallel["recompute"] == "tiled") == is_tiled

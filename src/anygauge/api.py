@@ -276,11 +276,12 @@ def evaluate(run: PathLike, overrides: Overrides = (), *, code: Code = (), quiet
         scores = evaluate.evaluate(os.fspath(run), overrides, own_code, reporter)
     for name, score in with_each_source(scores).items():
         size = f"{score.rows:,} rows, {score.tokens:,} trained tokens"
-        reporter.note(f"{name}: loss {score.loss:.4f}, perplexity {score.perplexity:.3f} ({size})")
+        perplexity = "" if "reward_margin" in score.metrics else f", perplexity {score.perplexity:.3f}"
+        loss = f"loss {score.loss:.4f}{perplexity} ({size})"
+        reporter.note(f"{name}: {loss if score.tokens else f'{score.rows:,} rows, with no answers to take a loss on'}")
         for metric, value in score.metrics.items():
-            reporter.note(
-                f"    {metric.partition('/label=')[2]}: {value:.3f}" if "/" in metric else f"  {metric} {value:.4f}"
-            )
+            _, is_of_a_label, label = metric.partition("/label=")
+            reporter.note(f"    {label}: {value:.3f}" if is_of_a_label else f"  {metric} {value:.4f}")
     return scores
 
 

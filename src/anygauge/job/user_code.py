@@ -1,5 +1,6 @@
 """The user's own functions and classes. They come from `--code` or from Python, and never from a job file."""
 
+import functools
 import importlib.util
 import inspect
 import os
@@ -27,7 +28,7 @@ class UserCode:
         for each in self._given:
             if isinstance(each, Path) and not (each.is_file() and each.suffix == ".py"):
                 raise InputError(f"--code takes a Python file, and {each} is none. Check the path.")
-            if callable(each) and not getattr(each, "__name__", "").isidentifier():
+            if callable(each) and not _name_of(each).isidentifier():
                 raise InputError("A job asks for a function by its name, so define it with `def`.")
 
     def functions(self) -> dict[str, Function]:
@@ -36,7 +37,7 @@ class UserCode:
 
     def names(self) -> dict[str, Function]:
         if self._names is None:
-            found = (_run(each) if isinstance(each, Path) else {each.__name__: each} for each in self._given)
+            found = (_run(each) if isinstance(each, Path) else {_name_of(each): each} for each in self._given)
             self._names = {name: function for each in found for name, function in each.items()}
         return self._names
 
@@ -72,6 +73,12 @@ def described(error: BaseException) -> str:
     ]
     place = f", in line {frames[0].lineno} of {Path(frames[0].filename).name}" if frames else ""
     return f"{type(error).__name__}: {first_line(error)}{place}"
+
+
+def _name_of(function: Function) -> str:
+    """As in TRL, a `partial` has its function's name, and an object its class's."""
+    inner = function.func if isinstance(function, functools.partial) else function
+    return getattr(inner, "__name__", type(inner).__name__)
 
 
 def _received(pickled: bytes) -> UserCode:

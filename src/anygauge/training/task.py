@@ -135,13 +135,12 @@ class Task:
         return figures
 
     def _as_text(self, question: Question, written: list[int]) -> Response:
-        def final(ids: list[int]) -> str:
-            text = written_text(ids, self.template, self.stops)
-            return text.rpartition(self.template.reasoning_markers[1])[2].strip()
+        def final(prompt: list[int], ids: list[int]) -> str:
+            return self.template.after_reasoning(prompt, written_text(ids, self.template, self.stops))
 
         prompt, (before, _, after) = self.template.tokenizer.decode(question.prompt), self._around_a_question
         prompt = prompt.removesuffix(after).removeprefix(before) if prompt.startswith(before) else prompt
-        return Response(prompt, final(written), final(question.answer))
+        return Response(prompt, final(question.prompt, written), final([], question.answer))
 
     @cached_property
     def _around_a_question(self) -> tuple[str, str, str]:

@@ -25,10 +25,14 @@ class LabelledAnswers(Rows):
         return Rows(self.name, self.sources, self.source_names, self.selection[good])
 
     def mismatched(self, indices: Indices) -> list[Segment]:
-        """Each one's prompt with the answer of the one before. None is longer than the longest example."""
+        """Each one's prompt with the answer of the one before: in the step or, if it is alone there, in the data.
+
+        None is longer than the longest example.
+        """
         given, segments = [self.segments(index)[0] for index in indices], []
+        others = given if len(given) > 1 else self.segments((indices[0] - 1) % len(self))
         for place, (inputs, targets, *_) in enumerate(given):
-            prompt, other = inputs[: (targets != UNTRAINED).argmax() + 1], given[place - 1].targets
+            prompt, other = inputs[: (targets != UNTRAINED).argmax() + 1], others[place - 1].targets
             ids = np.concatenate((prompt, other[other != UNTRAINED]))[: self.longest]
             segments.append(as_segment((ids, np.arange(len(ids)) >= len(prompt)))._replace(example=place))
         return segments

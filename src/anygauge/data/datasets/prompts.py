@@ -1,6 +1,8 @@
 """The rows that a method samples answers to."""
 
+from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +10,8 @@ import numpy as np
 from anygauge.data.datasets.rows import Rows
 from anygauge.data.examples import Tokens
 from anygauge.data.formats.conversation import Conversation, Json, Message
+from anygauge.data.readers.opening import kind_of
+from anygauge.data.readers.tables import column_types
 from anygauge.job.errors import InputError
 
 
@@ -37,7 +41,17 @@ class Prompts(Rows):
         line, note = file.note(row)
         conversation, columns = [Message(*each) for each in note["messages"]], dict.fromkeys(self.columns)
         place = f"{file.path}, {'row' if file.tally.counts_rows else 'line'} {line}"
-        return PromptRow(place, note["prompt"], conversation, note["expected"], columns | note["columns"])
+        types = self._column_types.get(file.path, {})
+        columns |= {
+            name: value and types[name](value) if name in types else value for name, value in note["columns"].items()
+        }
+        return PromptRow(place, note["prompt"], conversation, note["expected"], columns)
+
+    @cached_property
+    def _column_types(self) -> dict[Path, dict[str, Callable[[str], Any]]]:
+        """A table's cells are all text. As in `datasets`, a column of numbers or truth values is given as those."""
+        tables = [file for file in self.files if kind_of(file.path) in (".csv", ".tsv", ".xlsx")]
+        return {file.path: column_types(file.note(row)[1]["columns"] for row in range(len(file))) for file in tables}
 
     def answered(self) -> Rows:
         """As ordinary rows, each with its own answer."""

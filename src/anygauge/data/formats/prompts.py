@@ -1,19 +1,20 @@
 """Reads a row as a question to answer. Its own last answer, if it has one, is no part of that."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 from anygauge.data.formats.columns import QUESTIONS, ColumnMap, ColumnNames, Fields, columns_found
 from anygauge.data.formats.conversation import Conversation, Json, Message, RowError
 from anygauge.data.formats.messages import read_messages, refuse_media
-from anygauge.data.formats.row_formats import Unrecognised, completed, in_order, recognise
+from anygauge.data.formats.row_formats import Unrecognised, completed, in_order, question_turns, recognise
 from anygauge.data.formats.suggestion import suggested_columns
 from anygauge.data.formats.values import as_json, is_empty, plain_name, text_of, with_messages
 
 _ANY_ANSWER = {"output": "", "completion": "", "answers": {"text": [""]}}
 _ASKING = ("messages", "conversations", "instruction", "prompt", "text")
+_OTHER_QUESTIONS = {"messages", "conversations", "instruction", "text"}
 # The likeliest first. A reward checks the bare answer, and not the worked solution beside it.
-_EXPECTED = ("output", "completion", "answer", "ground_truth", "solution", "response", "target", "label")
+_BARE, _WORKED = ("answer", "ground_truth"), ("output", "completion", "solution", "response", "target", "label")
 _RESERVED = ("prompt", "prompts", "completion", "completions", "completion_ids")  # in a call of a reward function
 
 
@@ -27,18 +28,44 @@ class Prompt(NamedTuple):
 
 
 def read_prompt_row(row: Any, names: ColumnNames) -> Prompt:
-    """As in TRL, a `prompt` that is a text stays one. Any other question is given as messages."""
-    fields, (conversation, expected) = Fields(row, names), _with_answer(row, names)
-    for name in _EXPECTED if expected is None else ():
-        if not is_empty(value := fields.get(name)) and not isinstance(value, dict):
-            turns = read_messages(value, name, fields) if _are_messages(value) else None
-            expected = turns[-1].content if turns else None if isinstance(value, list) else text_of(value, name)
-            break
-    given = with_messages(fields.get("prompt"), "prompt") if "instruction" not in names.columns else None
-    if not isinstance(given, str | list) or is_empty(given):
+    """As in TRL, a `prompt` is the whole question, and stays a text if it is one. Any other is given as messages."""
+    fields, given = Fields(row, names), None
+    if not is_empty(fields.get("prompt")) and _OTHER_QUESTIONS.isdisjoint(names.columns):
+        conversation, last, given = _prompt_alone(fields), None, with_messages(fields["prompt"], "prompt")
+    else:
+        conversation, last = _with_answer(row, names)
+    if not isinstance(given, str | list):
         given = [{"role": each.role, "content": each.content} for each in conversation]
+    named = [name for name in ("output", "completion") if name in names.columns]
+    expected = _first_answer(fields, [*named, *_BARE]) or last or _first_answer(fields, _WORKED)
     columns = {name: as_json(value, name) for name, value in row.items() if name not in _RESERVED}
     return Prompt(conversation, expected, as_json(given, "prompt") if isinstance(given, list) else str(given), columns)
+
+
+def _prompt_alone(fields: Fields) -> Conversation:
+    refuse_media(fields, "the row")
+    turns = question_turns(fields, "prompt")
+    if turns[-1].role == "assistant":
+        raise RowError("the prompt ends with the start of an answer, which can't be continued. Remove that message")
+    if turns[-1].input:  # it may be a passage that only a reward should see
+        beside = [name for name in ("input", "context") if fields.filled(name)]
+        ways: dict[str, ColumnMap] = {
+            "To ask with it": {"prompt": None, "instruction": fields.column("prompt")},
+            "To give it only to the rewards": dict.fromkeys(beside),
+        }
+        fields.names.ask(f"the row has a {fields.column(beside[-1])!r} that its prompt does not hold", ways)
+    return _as_asked(turns, "prompt", fields)
+
+
+def _first_answer(fields: Fields, names: Sequence[str]) -> str | None:
+    for name in names:
+        if is_empty(value := fields.get(name)):
+            continue
+        if _are_messages(value):
+            return read_messages(value, name, fields)[-1].content
+        if not isinstance(value, list | dict):
+            return text_of(value, name)
+    return None
 
 
 def _are_messages(value: Any) -> bool:
@@ -64,9 +91,13 @@ def _with_answer(row: Any, names: ColumnNames) -> tuple[Conversation, str | None
     else:
         turns = [Message("user", content)] if isinstance(content := found.read(fields), str) else content
     answer = turns.pop().content if turns and turns[-1].role == "assistant" else None
+    return _as_asked(turns, chat, fields), answer or None
+
+
+def _as_asked(turns: Conversation, field: str, fields: Fields) -> Conversation:
     if not turns or not (turns[-1].content.strip() or turns[-1].role == "tool"):
         raise RowError("the row has no question. Fill it in or remove the row")
-    return completed(in_order([*turns, Message("assistant", "")], chat), fields)[:-1], answer or None
+    return completed(in_order([*turns, Message("assistant", "")], field), fields)[:-1]
 
 
 def question_columns(row: Any) -> ColumnMap:

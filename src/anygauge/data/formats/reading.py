@@ -81,7 +81,7 @@ class Pass:
                 except Unwanted as column:
                     found.unwanted[str(column)] = found.unwanted.get(str(column), 0) + 1
                 except RowError as error:
-                    self._skip(line, _with_hint(error, row, names))
+                    self._skip(line, _with_hint(error, row, names, self.kind))
                 else:
                     if kind == "text" and not found.formats and "text" not in names.columns and {*unused} & {*ANSWERS}:
                         found.as_answers = _working_suggestion(row, names)[0]
@@ -140,8 +140,10 @@ class Pass:
             print(text.replace("\n", " "), file=file)
 
 
-def _with_hint(error: RowError, row: Any, names: ColumnNames) -> RowError:
+def _with_hint(error: RowError, row: Any, names: ColumnNames, kind: ExampleKind) -> RowError:
     columns, unread = _working_suggestion(row, names) if isinstance(error, Unrecognised) else ({}, [])
+    if kind == "prompts":  # the rewards get every other column, and want the bare answer
+        columns, unread = {ours: columns[ours] for ours in columns if ours not in ("output", "completion")}, []
     if not columns:
         return error
     left = f".\nThe mapping below does not read {', '.join(map(repr, unread[:_COLUMNS_SHOWN]))}" * bool(unread)

@@ -3,7 +3,8 @@
 import csv
 import io
 import itertools
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +17,11 @@ Cells = list[Any]
 
 HEADER_WITHIN = 50
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
+_TYPES: list[tuple[re.Pattern[str], Callable[[str], Any]]] = [
+    (re.compile(r"[+-]?[0-9]{1,18}"), int),
+    (re.compile(r"[+-]?([0-9]{1,18}(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?"), float),
+    (re.compile("true|false", re.IGNORECASE), lambda cell: cell.strip().lower() == "true"),
+]
 _QUOTING = 'Put a cell that holds the separator, a line end or a quote in quotes, and write each quote in it as ""'
 
 
@@ -59,6 +65,15 @@ def rows_under_header(scan: Scan, records: Iterable[tuple[int, Cells]]) -> Itera
             scan.bad_row(line, RowError(f"the row has more cells than the header's {len(names)}. {remedy}"))
         else:
             yield line, {name: cell or None for name, cell in itertools.zip_longest(names, cells) if name}
+
+
+def column_types(rows: Iterable[dict[str, str | None]]) -> dict[str, Callable[[str], Any]]:
+    """For each column whose filled cells are all whole numbers, numbers or truth values: what makes one of a cell."""
+    possible: dict[str, list[tuple[re.Pattern[str], Callable[[str], Any]]]] = {}
+    for name, cell in (each for row in rows for each in row.items()):
+        if cell is not None:
+            possible[name] = [each for each in possible.get(name, _TYPES) if each[0].fullmatch(cell.strip())]
+    return {name: types[0][1] for name, types in possible.items() if types}
 
 
 def delimited_rows(scan: Scan) -> Iterator[Row]:

@@ -92,6 +92,12 @@ class Template(ABC):
     def prompt(self, conversation: Conversation) -> list[int]:
         """The ids that ask for the answer to a conversation's last question."""
 
+    def after_reasoning(self, prompt: list[int], text: str) -> str:
+        """Of an answer. If its reasoning was cut short, that is nothing. The prompt may have opened the reasoning."""
+        start, end = self.reasoning_markers
+        is_open = start in text or self.tokenizer.decode(prompt[-16:]).rstrip().endswith(start)
+        return "" if is_open and end not in text else text.rpartition(end)[2].strip()
+
     def no_place_for_tools(self) -> RowError:
         return RowError(f"data.template={self.name} has no place for tools. Set it to {TEMPLATES_WITH_TOOLS}")
 

@@ -60,12 +60,12 @@ class Grader:
         assert isinstance(dataset, Prompts)
         row, tokenizer, answers = dataset.row(rollouts.rows[group]), self.template.tokenizer, []
         hidden = {tokenizer.markers[each] for each in tokenizer.special} | ({*self.stops} & {*tokenizer.added.values()})
-        end = self.template.reasoning_markers[1]
+        prompt = dataset[rollouts.rows[group]][0].tolist()
         hidden -= {tokenizer.markers.get(each) for each in self.template.reasoning_markers}
         for answer in range(group * rollouts.count, (group + 1) * rollouts.count):
             ids = rollouts.ids[rollouts.span(answer)].tolist()
             text = tokenizer.decode([each for each in ids if each not in hidden and each < tokenizer.size])
-            answers.append(SampledAnswer(row, ids, text, text.rpartition(end)[2].strip()))
+            answers.append(SampledAnswer(row, ids, text, self.template.after_reasoning(prompt, text)))
         return answers
 
     def totals(self, rewards: Floats) -> Floats:
