@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-from speed import gpu
+from speed import machine
 
 ROOT = Path(__file__).parents[1]
 _SECONDS_TO_SUM_UP = 5  # pytest prints what it has found when it is interrupted
@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=stages(0), metavar="STAGE", help=", ".join(stages(0)))
     parser.add_argument("--patience", type=float, default=1, help="multiplies every stage's time")
     options = parser.parse_args()
-    deadline, gibibytes, rows, details = time.monotonic(), gpu()[0], [], []
+    deadline, gibibytes, rows, details = time.monotonic(), machine()[0], [], []
     title = "# GPU check\n\n" + "**PyTorch sees no GPU here, so nothing below ran on one.**\n\n" * (not gibibytes)
     options.report.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as cache:

@@ -22,6 +22,18 @@ class Outcome:
         return float(statistics.median(run[quantity] for run in self.runs[contender]))
 
     @property
+    def ratios(self) -> list[float]:
+        """Of each turn's speed to the best peer's in the same turn, so that the machine's drift cancels."""
+        turns = zip(self.runs[OURS], self.runs[self.peers[0]], strict=True)
+        return [ours["speed"] / theirs["speed"] for ours, theirs in turns]
+
+    @property
+    def ratio(self) -> str:
+        ratios = self.ratios
+        spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
+        return f"{statistics.median(ratios):.2f}x{spread}"
+
+    @property
     def peers(self) -> list[str]:
         """Those that were measured, the fastest first."""
         measured = (each for each in self.runs if each not in (OURS, FLOOR) and not self.failure(each))
@@ -47,17 +59,15 @@ def print_contenders(outcome: Outcome) -> None:
 
 def print_summary(outcomes: list[Outcome]) -> None:
     """Memory and the time to the first step are ours, and after the slash the peer's."""
-    print(f"\n| | Tokens/s | Best peer | Ratio | Share of the floor | Peak GiB | First step, s |\n{'|---' * 7}|")
+    print(
+        f"\n| | Tokens/s | Best peer | Ratio (range) | Share of the floor | Peak GiB | First step, s |\n{'|---' * 7}|"
+    )
     for each in outcomes:
         if each.failure(OURS):
             print(f"| {each.name} | Not measured | | | | | |")
             continue
         ours, both = each.median(OURS), [OURS, *each.peers[:1]]
-        peer = (
-            [f"{each.median(both[1]):,.0f} ({both[1]})", f"{ours / each.median(both[1]):.2f}x"]
-            if each.peers
-            else ["", ""]
-        )
+        peer = [f"{each.median(both[1]):,.0f} ({both[1]})", each.ratio] if each.peers else ["", ""]
         floor = f"{ours / each.median(FLOOR):.0%}" if FLOOR in each.runs and not each.failure(FLOOR) else ""
         peaks = " / ".join(f"{each.median(contender, 'peak') / 2**30:.1f}" for contender in both)
         starts = " / ".join(f"{each.median(contender, 'first_step'):.0f}" for contender in both)
@@ -72,8 +82,8 @@ def draw(outcomes: list[Outcome], titles: dict[str, str], path: Path) -> None:
     for axes, each in zip(figure.subplots(len(shown), squeeze=False)[:, 0], shown, strict=True):
         peer, ours = each.median(each.peers[0]), each.median(OURS)
         bars = axes.barh([each.peers[0].partition(":")[0], OURS], [peer, ours], color=["#a0a7b0", "#1f6fb2"])
-        axes.bar_label(bars, [f"{peer:,.0f} tokens/s", f"{ours:,.0f} tokens/s, {ours / peer:.2f}x"], padding=4)
+        axes.bar_label(bars, [f"{peer:,.0f} tokens/s", f"{ours:,.0f} tokens/s, {each.ratio}"], padding=4)
         axes.set_title(titles[each.name], loc="left", fontsize=10)
-        axes.set(xlim=(0, 1.4 * max(peer, ours)), xticks=[], frame_on=False)
+        axes.set(xlim=(0, 1.8 * max(peer, ours)), xticks=[], frame_on=False)
         axes.tick_params(length=0)
     figure.savefig(path)

@@ -1,6 +1,6 @@
 """Measures training speed beside the peers, each in a process of its own, and prints the tables.
 
-python benchmarks/speed.py --repeats 3 --chart docs/speed.png
+python benchmarks/speed.py --chart docs/speed.png
 """
 
 import argparse
@@ -77,7 +77,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="draw the measured workloads into this picture")
     parser.add_argument("--peers", nargs="*", help="library:batching, such as unsloth:sorted-16; default: all")
     parser.add_argument("--lengths", type=Path, help="a JSON list of [prompt tokens, answer tokens]; default: drawn")
-    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--repeats", type=int, help="turns of each contender; default: 5, or 1 in the short form")
     parser.add_argument("--short", action="store_true", help="few steps, and the layers that this device holds")
     parser.add_argument("--as", dest="contender", help=argparse.SUPPRESS)
     parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
@@ -89,7 +89,8 @@ def main() -> None:
         return
     if unknown := set(options.workloads) - {*WORKLOADS, _SPARSE}:
         parser.error(f"there is no workload {min(unknown)}")
-    (gibibytes, precision), outcomes = gpu(), []
+    (gibibytes, precision, hardware), outcomes = machine(), []
+    print(f"Measured on {hardware}.")
     has_gpu = gibibytes > 0
     if options.short:  # each needs nothing from the network
         everything = [name for name in everything[1:-1] if (WORKLOADS[name].device == "cuda") == has_gpu]
@@ -105,7 +106,9 @@ def main() -> None:
         peers = workload.peers if options.peers is None else options.peers
         contenders = (OURS, *peers, *[FLOOR] * (not (workload.pretrains or options.short)))
         outcomes.append(Outcome(name, {contender: [] for contender in contenders}))
-        for _ in range(options.repeats):  # by turns, so that a busy spell on the machine hits all alike
+        for _ in range(
+            options.repeats or (1 if options.short else 5)
+        ):  # by turns, so that a busy spell on the machine hits all alike
             for contender, runs in outcomes[-1].runs.items():
                 runs.append(measure_apart(contender, workload, options.lengths, options.short))
         print_contenders(outcomes[-1])
@@ -119,14 +122,19 @@ def main() -> None:
     sys.exit(any(failure and not (options.short and "InputError" in failure) for failure in failures))
 
 
-def gpu() -> tuple[float, str]:
-    """Its GiB, or 0, and its fastest type. Asked of another process, so that this one holds none of its memory."""
+def machine() -> tuple[float, str, str]:
+    """The GPU's GiB, or 0, its fastest type, and the hardware's names.
+
+    They are asked of another process, so that this one holds none of the GPU's memory.
+    """
     program = (
-        "import torch; c = torch.cuda; "
-        "print(*(c.mem_get_info()[1], c.is_bf16_supported(False)) if c.is_available() else (0, False))"
+        "import json, torch; from anygauge.devices.device import Compute; c = torch.cuda; "
+        "cpu = f\"{torch.get_num_threads()} threads of {Compute(torch.device('cpu'), 'fp32').hardware}\"; "
+        "found = (c.mem_get_info()[1], c.is_bf16_supported(False), f'{c.get_device_name()} and {cpu}') "
+        "if c.is_available() else (0, False, cpu); print(json.dumps(found))"
     )
-    size, has_bf16 = subprocess.check_output([sys.executable, "-c", program], text=True).split()[-2:]
-    return int(size) / 2**30, "bf16" if has_bf16 == "True" else "fp16"
+    size, has_bf16, hardware = json.loads(subprocess.check_output([sys.executable, "-c", program]).splitlines()[-1])
+    return size / 2**30, "bf16" if has_bf16 else "fp16", hardware
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from gpu_check import stages as gpu_check_stages
+from report import Outcome
 from support import ROOT
 from workloads import WORKLOADS
 
@@ -20,6 +21,7 @@ def test_the_benchmark_runs_at_toy_size(tmp_path):
         ROOT / "benchmarks/speed.py",
         "toy-lora",
         "toy-pretraining",
+        "--repeats=1",
         "--chart",
         tmp_path / "speed.png",
     ]
@@ -27,6 +29,12 @@ def test_the_benchmark_runs_at_toy_size(tmp_path):
     assert done.returncode == 0 and "not measured" not in done.stdout, done.stdout + done.stderr
     assert re.search(r"toy-lora .*\(peft:sorted-4\) \| [\d.]+x \| \d+%", done.stdout)
     assert done.stdout.count("| anygauge |") == 2 and (tmp_path / "speed.png").stat().st_size
+
+
+def test_a_ratio_is_the_median_over_the_turns():
+    speeds = {"anygauge": [10, 40, 30], "slow": [1, 1, 1], "peer": [10, 10, 20]}
+    outcome = Outcome("C1", {name: [{"speed": speed} for speed in own] for name, own in speeds.items()})
+    assert outcome.ratio == "1.50x (1.00 to 4.00)"
 
 
 def gpu_check(tmp_path, *arguments):
