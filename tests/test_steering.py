@@ -149,13 +149,6 @@ def test_a_rewind_keeps_all_that_came_after_and_the_old_command_goes_on_with_the
     assert_same_run(train(make_run(*SAVES)), first)
 
 
-def test_a_rewind_to_before_a_change_of_mixture_repeats_nothing(make_run):
-    stop_after(make_run(*SAVES), 4)
-    run = train(make_run(*SAVES, "data.weights=1,3"), accept_changes=True)
-    train(anygauge.rewind(run, to=2, quiet=True))
-    assert_same_run(run, train(make_run("data.phases={after_step: 2, weights: [1, 3]}", output="whole")))
-
-
 def test_a_spike_is_rewound_as_if_its_steps_had_been_skipped_from_the_start(make_run, spiky, capsys):
     settings = (*spiky(22, 28), "checkpoint.every=1", "checkpoint.keep=1")
     run = anygauge.train(make_run(*settings)).output

@@ -22,7 +22,8 @@ from anygauge.job.load import (
     read_document,
     with_rivals_cleared,
 )
-from anygauge.job.places import PathLike
+from anygauge.job.moved_run import in_its_folder
+from anygauge.job.places import PathLike, user_path
 from anygauge.job.python_rows import source_name
 from anygauge.job.schema import KEYS, SECTIONS, Job
 from anygauge.launch.launchers import rank_seat, starter_seat
@@ -77,8 +78,10 @@ def read(path: PathLike | None, overrides: Overrides, dialect_name: str | None, 
         job = build_job(recipe_job(str(path)).model_dump(exclude_unset=True), with_rivals_cleared(changes))
     else:
         _refuse_rows(values := native_values(document or {}, path or ""))
-        values = nested(changes, onto=values)
+        # The file's train.steps would win over that.
+        values = nested(({"train.steps": None} if changes.get("train.tokens") else {}) | changes, onto=values)
         job = build_job(values, _adapters_base(values))
+        job = in_its_folder(job, user_path(path)) if path and "output" not in changes else job
     return Translation("anygauge", [], job)
 
 

@@ -62,6 +62,7 @@ class Record:
     rewinds: list[dict[str, Any]] = field(default_factory=list)
     skipped: list[int | str] = field(default_factory=list)  # the steps that those have added to `train.skip_steps`
     parent: dict[str, Any] | None = None  # of a branch
+    set_aside: bool = False  # by a rewind, and not trained since. Its job's `output` is the run that went back
     saved_step: int = 0  # of the latest checkpoint, when this was read. It is not written
 
 
@@ -184,15 +185,17 @@ class RunFolder:
             remove_if_empty(self.path / name)
 
     def set_aside_after(self, step: int) -> "RunFolder":
-        """Moves the model and the later checkpoints into a run folder of their own, with a copy of the records.
+        """Moves the model and the later checkpoints into a run folder of their own, with the records and the inputs.
 
         That lies among the checkpoints, which may be on another disk than the rest.
         """
         paths = (self.checkpoints.folder / "rewound" / str(number) for number in itertools.count(1))
         aside = RunFolder(next(path for path in paths if not os.path.lexists(path)))
         with atomic_folder(aside.path) as draft:
-            for file in filter(Path.is_file, (self.path / name for name in (RUN_RECORD, *_FILES))):
+            for file in filter(Path.is_file, (self.path / name for name in _FILES)):
                 shutil.copyfile(file, draft / file.name)
+            RunFolder(draft).write_json(RUN_RECORD, read_json_object(self.path / RUN_RECORD) | {"set_aside": True})
+            self.inputs.share_with(RunInputs(draft))
         self.model_files.move_to(aside.model_files)
         for later in reversed([each for each in self.checkpoints.steps() if each > step]):
             aside.checkpoints.folder.mkdir(exist_ok=True)

@@ -80,6 +80,20 @@ class DataLeg:
         return sum((share * mean for share, mean in zip(shares, means, strict=True)), Fraction()) / sum(shares)
 
 
+def legs_to_repeat(step: int, past: list[DataLeg], planned: list[DataLeg]) -> list[DataLeg] | None:
+    """The plan of a run that is back at `step`, before a change that its job has: the `past`, with that change in it.
+
+    There is none if those steps took other sources than the job reads.
+    """
+    now = planned[-1]
+    if not (step and past and past[-1].after > step and past[-1] == now):
+        return None
+    ahead = past[sum(leg.after <= step for leg in past) - 1 :]
+    if any(leg.sources != now.sources for leg in ahead):
+        return None
+    return [replace(leg, sources=now.sources, data=now.data) for leg in ahead]  # the files may have moved
+
+
 def legs_from(step: int, past: list[DataLeg], planned: list[DataLeg]) -> list[DataLeg]:
     """The `past` ones as far as `step`, and the `planned` ones from there on."""
     legs = [leg for leg in past if leg.after < step]

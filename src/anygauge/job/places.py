@@ -124,6 +124,14 @@ def new_files(folder: Path) -> Iterator[Path]:
         move_files(draft, folder, flush_files(draft))
 
 
+def link_or_copy(file: PathLike, new: PathLike) -> None:
+    """For a file that nothing changes, so that two folders can share it."""
+    try:
+        os.link(os.path.realpath(file), new)
+    except OSError:
+        shutil.copyfile(file, new)
+
+
 def flush_files(folder: Path) -> list[str]:
     """Returns their names, with those of the folders that they are in."""
     files = sorted(file for file in folder.rglob("*") if file.is_file())

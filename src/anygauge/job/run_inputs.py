@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from anygauge.job.data_keys import SOURCE_KEYS
-from anygauge.job.places import new_files, remove, removing_if_left_empty, sweep_drafts, user_path
+from anygauge.job.places import link_or_copy, new_files, remove, removing_if_left_empty, sweep_drafts, user_path
 from anygauge.job.schema import Job
 
 _FOLDER = "inputs"
@@ -56,6 +56,14 @@ class RunInputs:
 
     def with_own(self, job: Job) -> Job:
         return _renamed(job, self.own)
+
+    def share_with(self, other: "RunInputs") -> None:
+        for copy in filter(is_copy, self.folder.glob("*")):
+            other.folder.mkdir(exist_ok=True)
+            if copy.is_dir():
+                shutil.copytree(copy, other.folder / copy.name, copy_function=link_or_copy)
+            else:
+                link_or_copy(copy, other.folder / copy.name)
 
     def sweep(self, jobs: Iterable[Job]) -> None:
         """Removes the copies that none of the jobs reads."""

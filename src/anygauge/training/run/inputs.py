@@ -12,7 +12,7 @@ from anygauge.data.datasets.dataset import Datasets, Reader
 from anygauge.data.datasets.pairs import Pairs
 from anygauge.data.datasets.prompts import Prompts
 from anygauge.data.examples import Examples
-from anygauge.data.legs import Batching, DataLeg, legs_from
+from anygauge.data.legs import Batching, DataLeg, legs_from, legs_to_repeat
 from anygauge.data.order import Order, steps_within
 from anygauge.data.readers.parts import Asking
 from anygauge.data.readers.sources import absolute, with_commits, with_commits_of
@@ -48,10 +48,13 @@ class Inputs:
     companion: Companion | None = None
     past: tuple[DataLeg, ...] = ()  # the legs of the run that the job goes on from,
     start: int = 0  # after this step
+    same_mixtures: bool = False  # whether that run's job has this one's `data.weights` and `data.phases`
 
     @functools.cached_property
     def course(self) -> Course:
-        legs = legs_from(self.start, list(self.past), planned_legs(self.job, self.datasets))
+        past, planned = list(self.past), planned_legs(self.job, self.datasets)
+        repeated = legs_to_repeat(self.start, past, planned) if self.same_mixtures else None
+        legs = legs_from(self.start, past, repeated or planned)
         if len(legs) > 1 and self.job.grpo.round_steps > 1:  # a step then takes the prompts of other steps
             raise InputError(
                 "With grpo.passes or grpo.steps_per_round, a run's data, mixture and batch size can't change. "
@@ -113,7 +116,9 @@ def gather_inputs(
     past = tuple(past_legs(earlier, earlier.fingerprints[TRAINING_DATA], datasets, reader)) if earlier else ()
     datasets, start = with_kept_splits(datasets, job.data, past), earlier.saved_step if earlier else 0
     job = _resolved(companion.resolved(job) if companion else job, reader.data, spec, template)
-    return Inputs(job, spec, model, template, datasets, loss, companion, past, start)
+    before = earlier.job.data if earlier else job.data
+    same_mixtures = (before.weights, before.phases) == (job.data.weights, job.data.phases)
+    return Inputs(job, spec, model, template, datasets, loss, companion, past, start, same_mixtures)
 
 
 def check_lengths(datasets: list[Examples], spec: ModelSpec) -> None:

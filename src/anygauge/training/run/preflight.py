@@ -98,6 +98,8 @@ def check(
     note_data(record, inputs)
     record.batch_basis = job.origin.rank_batch.basis if job.origin.rank_batch else None
     record.test_data = " ".join(each.fingerprint() for each in inputs.datasets.test)
+    if earlier:
+        resume.refuse_redrawn_weights(earlier, inputs)
     if earlier and not request.accept_changes and (changes := resume.changes(earlier, record)):
         raise resume.refuse_changes(run, changes)
     finished = earlier is not None and world.from_leader(lambda: _has_finished(run, earlier, record, inputs, reporter))

@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic import BaseModel
+
 from anygauge.checkpoint.run_folder import Record, RunFolder
 from anygauge.checkpoint.store import Checkpoint, Progress
+from anygauge.data.legs import DataLeg
 from anygauge.data.readers.sources import with_commits_of
 from anygauge.job.errors import InputError
 from anygauge.job.hashes import same_fingerprint
@@ -175,8 +178,34 @@ def own_progress(checkpoint: Checkpoint, record: Record) -> Progress:
     return progress
 
 
-def warn_of_repeats(inputs: Inputs, reporter: Reporter) -> None:
-    for name in inputs.course.reshuffled.get(inputs.start, ()):
+def refuse_redrawn_weights(earlier: Record, inputs: Inputs) -> None:
+    """A checkpoint has only the weights that train. Frozen ones that no file holds are drawn again at each start."""
+    seed = earlier.job.train.seed
+    if inputs.spec.pretrained or not earlier.saved_step or inputs.job.train.seed == seed:
+        return
+    if not all(parameter.requires_grad for parameter in inputs.model.parameters()):
+        raise InputError(
+            "train.seed can't change in this run: its frozen weights are drawn from it, and would be replaced by "
+            f"others. Keep train.seed={seed}, or start a new run from one of its checkpoints, as model.source."
+        )
+
+
+def warn_of_data(earlier: Record, inputs: Inputs, reporter: Reporter) -> None:
+    """Where the steps to come may take other examples than the user expects."""
+    step, data, past = inputs.start, inputs.job.data, list(map(DataLeg.parse, earlier.legs))
+    leg, ahead = inputs.course.leg_of(step + 1), [each for each in past if each.after > step]
+    if leg in ahead and leg != past[-len(ahead) - 1]:
+        reporter.warn(
+            f"The mixture, data or batch size that began after step {ahead[ahead.index(leg)].after:,} now applies "
+            f"after step {step:,}, so the steps from there on take other examples than they did."
+        )
+    passed = [phase for phase in data.phases if phase.after_step <= step]
+    if passed and data.weights != earlier.job.data.weights:
+        reporter.warn(
+            f"data.weights has no effect any more. The weights are {passed[-1].weights}, those of the phase after step "
+            f"{passed[-1].after_step:,}. To change them, edit data.phases."
+        )
+    for name in inputs.course.reshuffled.get(step, ()):
         reporter.warn(
             f"{name} can't go on from its place, as its examples or the way they are shuffled or batched changed. "
             "So what the run has trained on may come again before the epoch ends."
@@ -189,6 +218,8 @@ def _settings(job: Job) -> Iterator[tuple[str, Any]]:
         for name, value in getattr(job, section) or ():
             key = f"{section}.{name}"
             value = "a file" if key == "data.template" and job.data.template_file else value  # it has a fingerprint
+            if isinstance(value, list):
+                value = [each.model_dump(exclude_none=True) if isinstance(each, BaseModel) else each for each in value]
             picks_the_best = job.train.keep_best or job.train.patience
             free = key.startswith(_NO_EFFECT_ON_WEIGHTS) or (key in _OF_AN_EVALUATION and not picks_the_best)
             if not free and key not in _COMPARED_BY_RESULT:

@@ -41,7 +41,7 @@ def take_up(run: RunFolder, checkpoint: Checkpoint | None, checked: Checked, rep
     reporter.note(f"Resuming after step {progress.step:,} of {record.steps:,}.")
     for change in resume.changes(earlier, record):
         reporter.warn(f"Going on although {change}.")
-    resume.warn_of_repeats(checked.inputs, reporter)
+    resume.warn_of_data(earlier, checked.inputs, reporter)
     schedule = record.job.schedule
     if record.steps > earlier.steps and not (
         schedule.shape == "constant" or schedule.end_step or schedule.end_examples

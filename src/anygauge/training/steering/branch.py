@@ -1,6 +1,5 @@
 """The `branch` command: a new run folder that holds another run's checkpoint, and a changed job."""
 
-import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -8,16 +7,17 @@ from typing import NamedTuple
 
 from anygauge.checkpoint.run_folder import Record, RunFolder
 from anygauge.checkpoint.store import Checkpoint
+from anygauge.data.legs import DataLeg
 from anygauge.job.errors import InputError, first_line
 from anygauge.job.load import Overrides, build_job, parse_overrides, run_folder, with_rivals_cleared
-from anygauge.job.places import new_files, user_path
+from anygauge.job.places import link_or_copy, new_files, user_path
 from anygauge.job.schema import Job, ParallelSection
 from anygauge.job.user_code import UserCode
 from anygauge.models.source import RUN_RECORD, checkpoint_path
 from anygauge.models.weights.published import misfit
 from anygauge.optim.schedule import learning_rate
 from anygauge.parallel.placement import trained_shapes
-from anygauge.training.reporting.metrics import metrics_up_to
+from anygauge.training.reporting.metrics import metrics_up_to, read_metrics
 from anygauge.training.reporting.reporter import Reporter
 from anygauge.training.run import resume
 from anygauge.training.run.preflight import Checked, Request, check
@@ -49,6 +49,8 @@ def branch_job(fork: Fork, out: Path, overrides: Overrides) -> Job:
     if "output" in changed:
         raise InputError("A branch's output is its second argument. Leave out output=.")
     values = fork.record.job.model_dump()
+    if "data.weights" in changed:  # a phase that has begun would win over them
+        values["data"]["phases"] = [each for each in values["data"]["phases"] if each["after_step"] > fork.step]
     job = build_job(values, {"train.wandb_name": None} | with_rivals_cleared(changed) | {"output": out.absolute()})
     child = RunFolder(run_folder(job))
     if (child.path / RUN_RECORD).exists():
@@ -81,7 +83,8 @@ def branch(fork: Fork, job: Job, code: UserCode, reporter: Reporter) -> Job:
 
 def _checked(fork: Fork, job: Job, child: RunFolder, code: UserCode, reporter: Reporter) -> Checked:
     """As `train` will check it. A layout is left to `train` if the number of ranks depends on the machine."""
-    earlier, procs = replace(fork.record, finished=False, saved_step=fork.step, skipped=[]), job.launch.procs
+    legs = [leg for leg in fork.record.legs if DataLeg.parse(leg).after <= fork.step]  # its job decides the rest
+    earlier, procs = replace(fork.record, finished=False, saved_step=fork.step, skipped=[], legs=legs), job.launch.procs
     alone = job.model_copy(update={"parallel": ParallelSection(kernels=job.parallel.kernels)})
     tried, ranks = (alone, 1) if procs == "auto" else (job, job.launch.nodes * procs)
     request = Request(tried, str(child.path), overwrite=False, accept_changes=True, quiet=True, code=code)
@@ -108,10 +111,7 @@ def _check_fit(checkpoint: Checkpoint, fork: Fork, checked: Checked) -> None:
 def _write(child: RunFolder, fork: Fork, checkpoint: Checkpoint, record: Record) -> None:
     (folder := child.checkpoints.path(fork.step)).mkdir(parents=True)
     for file in checkpoint.files():
-        try:
-            os.link(file.resolve(), folder / file.name)  # no run changes a checkpoint's file, so two can share it
-        except OSError:
-            shutil.copyfile(file, folder / file.name)
+        link_or_copy(file, folder / file.name)
     child.metrics.write_text(metrics_up_to(fork.run, checkpoint.progress), encoding="utf-8")
     if fork.run.references.exists():
         shutil.copyfile(fork.run.references, child.references)
@@ -119,18 +119,20 @@ def _write(child: RunFolder, fork: Fork, checkpoint: Checkpoint, record: Record)
 
 
 def _report(fork: Fork, checked: Checked, changes: list[str], reporter: Reporter) -> None:
-    def rate(record: Record, step: int) -> float:
-        job = record.job
+    def rate(step: int) -> float:
         return learning_rate(job.schedule, job.optimizer.lr, step, record.steps, checked.inputs.order.examples_after)
 
-    step, record = fork.step, checked.record
-    rates = f"{rate(record, step + 1):.3g} in its first step and {rate(record, record.steps):.3g} in its last"
+    step, record, job = fork.step, checked.record, checked.record.job
+    rates = f"{rate(step + 1):.3g} in its first step and {rate(record.steps):.3g} in its last"
+    # The parent's job may have changed since that step.
+    if used := [line["lr"] for line in read_metrics(fork.run) if line["step"] <= step and line.get("lr") is not None]:
+        rates += f"; the parent's was {used[-1]:.3g}"
     reporter.facts(
         [
             ("Parent", f"{fork.run.path}, after step {step:,} of {fork.record.steps:,}"),
             ("Steps", f"{record.steps - step:,} more, up to step {record.steps:,}"),
-            ("Rate", f"{rates}; the parent's was {rate(fork.record, step):.3g}"),
+            ("Rate", rates),
             *(("Changed" * (change == changes[0]), change) for change in changes),
         ]
     )
-    resume.warn_of_repeats(checked.inputs, reporter)
+    resume.warn_of_data(fork.record, checked.inputs, reporter)

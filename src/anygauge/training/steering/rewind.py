@@ -1,9 +1,11 @@
 """The `rewind` command."""
 
 from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 
 from anygauge.checkpoint.run_folder import RunFolder
+from anygauge.data.legs import DataLeg
 from anygauge.job.errors import InputError
 from anygauge.job.schema import Job
 from anygauge.job.step_ranges import Steps, asked_ranges, listed, ranges_of, up_to, written
@@ -31,6 +33,8 @@ def rewind(path: Path, to: int | None, skip: Steps, reporter: Reporter) -> Job:
         if skip == _NOTHING:
             record.skipped = up_to(record.skipped, step)
             record.job.train.skip_steps = up_to(record.job.train.skip_steps, step)
+        legs = list(map(DataLeg.parse, record.legs))
+        record.job = job_in(run, record)
         skip_in(record, ranges)
         aside = go_back(run, record, step, reached, skip=written(ranges))
         with closing(MetricsLog(run, progress)) as metrics:
@@ -38,8 +42,13 @@ def rewind(path: Path, to: int | None, skip: Steps, reporter: Reporter) -> Job:
     reporter.note(f"{path} is back at step {step:,}. What it had up to step {reached:,} is kept in {aside.path}.")
     if ahead := [each for each in ranges_of(record.job.train.skip_steps) if each[-1] > step]:
         reporter.note(f"It will skip the steps {listed(ahead)}.")
+    if changed := [new.after for old, new in pairwise(legs) if new.after > step and new.sources != old.sources]:
+        reporter.warn(
+            f"Its data changed after step {changed[0]:,}, and its job would take today's from step {step + 1:,} on. To "
+            "repeat the steps between, train with the earlier data keys and --accept-changes."
+        )
     reporter.note("Run its train command again to go on.")
-    return job_in(run, record)
+    return record.job
 
 
 def _target(run: RunFolder, to: int | None, skip: list[range], steps: int) -> int:
