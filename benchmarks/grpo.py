@@ -136,7 +136,7 @@ def main() -> None:
     for name, own in runs.items():
         seconds, peaks, lengths = zip(*own, strict=True)
         speed = f"{statistics.median(seconds):.1f} ({min(seconds):.1f} to {max(seconds):.1f})"
-        print(f"| {name} | {speed} | {max(peaks):.1f} | {statistics.fmean(lengths):.1f} |")
+        print(f"| {name} | {speed} | {max(peaks):.2f} | {statistics.fmean(lengths):.1f} |")
 
 
 if __name__ == "__main__":

@@ -27,3 +27,9 @@ def tune_allocator(keep_freed_memory: bool) -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1 if keep_freed_memory else 16 * 2**20)
         # The heaps of other threads ignore that threshold, but are not given back while the padding exceeds their size.
         libc.mallopt(_M_TOP_PAD, 128 * 2**20 if keep_freed_memory else 2**17)
+
+
+def release_freed_memory() -> None:
+    """Each thread has a heap of its own, and can't use what another's has kept."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+from anygauge.devices.host_memory import release_freed_memory
 from anygauge.devices.out_of_memory import unless_out_of_memory
 from anygauge.generation.sampler import Completion, Sampling, in_order, stream
 from anygauge.job.errors import RunError
@@ -62,5 +63,10 @@ class EmbeddedSampler:
         self, asked: list[tuple[list[int], int]], sampling: Sampling, stop: Callable[[], bool]
     ) -> list[Completion]:
         prompts, seeds = [prompt for prompt, _ in asked], [seed for _, seed in asked]
+        # Lanes train on other threads than this one, so the two kinds of work would add up their memory.
+        change_threads = release_freed_memory if self.engine.lanes > 1 else lambda: None
+        change_threads()
         with self.engine.in_evaluation():
-            return list(in_order(stream(self.engine.stages[0], prompts, sampling, seeds, None, self.at_once, stop)))
+            written = list(in_order(stream(self.engine.stages[0], prompts, sampling, seeds, None, self.at_once, stop)))
+        change_threads()
+        return written
