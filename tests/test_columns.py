@@ -52,7 +52,7 @@ def read(tmp_path):
         data = anygauge.load_job(None, ["model.source=tiny_llama", f"data.train={path}", *settings]).data
         source = find_sources(data.entries("train"), "data.train", asking=Asking(data))[-1]
         contents.found = Found()
-        reading = FileReading(path, source.names, None, data.skip_bad_rows, pairs)
+        reading = FileReading(path, source.names, None, data.skip_bad_rows, "pairs" if pairs else "any")
         return [each for _, each in Pass(reading, contents.found, tmp_path).contents(lambda _, each: shown(each))]
 
     return contents

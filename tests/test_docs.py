@@ -85,6 +85,7 @@ def clone(tmp_path, monkeypatch, model_folder):
             job["data"] |= {"seq_len": 16, "val_size": 4, "test_size": 4}
         file.write_text(yaml.safe_dump(job))
     shutil.copytree(model_folder(), HUB_MODEL)  # a folder wins over the hub's model of the same name
+    shutil.copytree(model_folder(), HUB_MODEL.replace("135M", "360M"))
 
     rows = support.chat_rows(12)
     workbook = openpyxl.Workbook()
@@ -103,7 +104,8 @@ def clone(tmp_path, monkeypatch, model_folder):
         ("docs/tutorial-fine-tuning.md", {"tutorial": 2, "tutorial-slower": 2}),
         ("docs/tutorial-pretraining.md", {"pretrain": 3}),
         ("docs/tuning.md", {"ferry": 2}),
-        ("docs/preferences.md", {"demo": 2, "dpo": 4, "dpo-merged": 4}),
+        ("docs/preferences.md", {"demo": 2, "dpo": 4, "dpo-merged": 4, "reward": 4}),
+        ("docs/distillation.md", {"distill": 2}),
         ("docs/python.md", {"notebook": 1}),
     ],
 )
@@ -120,7 +122,7 @@ def test_the_commands_of_a_page_run(page, last_steps, clone, pytestconfig):
 
     runs = [file.parent for file in Path("runs").glob("*/metrics.jsonl")]
     assert {run.name: support.metrics(run)[-1]["step"] for run in runs} == last_steps
-    assert all(bool(support.metrics(run, "reward_margin")) == run.name.startswith("dpo") for run in runs)
+    assert all(bool(support.metrics(run, "reward_margin")) == run.name.startswith(("dpo", "reward")) for run in runs)
 
 
 def test_every_command_that_is_not_run_is_still_in_the_manual():

@@ -122,8 +122,8 @@ def misbehave(how, output, step=3):
     """On rank 1, in this process or in one that it forks."""
     real, rate = shards.write_tensors, loop.learning_rate
 
-    def learning_rate(schedule, lr, number, *run):
-        if os.environ["RANK"] == "1" and number == step:
+    def learning_rate(schedule, lr, **run):
+        if os.environ["RANK"] == "1" and run["step"] == step:
             {
                 "crash": lambda: 1 / 0,
                 "die": lambda: os.kill(os.getpid(), signal.SIGKILL),
@@ -132,7 +132,7 @@ def misbehave(how, output, step=3):
                 "sleep": lambda: time.sleep(60),
                 "lose the device": lambda: _raise(torch.AcceleratorError("uncorrectable ECC error")),
             }.get(how, int)()
-        return 1e38 if how == "diverge" else rate(schedule, lr, number, *run)
+        return 1e38 if how == "diverge" else rate(schedule, lr, **run)
 
     def write_tensors(*given):
         if os.environ["RANK"] == "1" and how == "stop in a save":

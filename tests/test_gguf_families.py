@@ -232,7 +232,7 @@ def test_a_sliding_window_becomes_the_context_length(model_folder, tmp_path):
 def test_what_llama_cpp_would_run_differently_is_refused_before_a_weight_is_read(
     model_folder, tmp_path, monkeypatch, family, changes, message
 ):
-    monkeypatch.setattr("anygauge.serving.saved_model.StartingWeights", lambda *_: None)
+    monkeypatch.setattr("anygauge.serving.saved_model.checked_weights", lambda *_: None)
     with pytest.raises(InputError, match=message):
         exported(copy_of(model_folder(family), tmp_path, **changes), tmp_path)
     assert not (tmp_path / "out").exists()
