@@ -34,6 +34,13 @@ def style_jinja(style: Style, tokenizer: Tokenizer, thinking: bool) -> str:
     def question(before: StyleParts, parts: StyleParts) -> str:
         return turn(before, parts) + (turn(parts, empty_thought) if style.reasons and not thinking else "")
 
+    def answer_after(before: StyleParts) -> str:
+        text = turn(before, style.assistant)
+        if not tools:
+            return text
+        calls = "{% set calls = message.tool_calls %}{% set written %}" + tools.calls + "{% endset %}"
+        return _branch({"message.tool_calls": calls + turn(before, style.call, "content + written")}, text)
+
     empty_thought, tools = (style.empty_thought,), style.tools
     start, end = style.thought
     offer = _branch({"tools": tools.offer}) if tools else ""
@@ -48,10 +55,7 @@ def style_jinja(style: Style, tokenizer: Tokenizer, thinking: bool) -> str:
     else:
         with_system = turn(style.prefix, style.system, "system") + question(style.system, style.user)
     asked = empty_thought if style.reasons and not thinking else style.user
-    answer, thought = (
-        turn(asked, style.assistant),
-        f"{literal(start)} + message.reasoning_content + {literal(end)}",
-    )
+    answer, thought = answer_after(asked), f"{literal(start)} + message.reasoning_content + {literal(end)}"
     if thinking:
         reasoning = _branch({"message.reasoning_content": "{% set content = " + thought + " + content %}"})
     else:
@@ -59,13 +63,13 @@ def style_jinja(style: Style, tokenizer: Tokenizer, thinking: bool) -> str:
     if style.reasons and thinking:
         lacks_it = " and ".join(f"{literal(each.strip())} not in content" for each in style.thought)
         reasoning += _branch({lacks_it: turn(asked, empty_thought)})
+        if (after_it := answer_after(empty_thought)) != answer:  # by a space
+            answer = _branch({lacks_it: after_it}, answer)
     roles = {
         "loop.first": _branch({"system": with_system}, question(style.prefix, style.user)),
         'message["role"] == "user"': question(style.assistant, style.user),
     }
     if tools:
-        calls = "{% set calls = message.tool_calls %}{% set written %}" + tools.calls + "{% endset %}"
-        answer = _branch({"message.tool_calls": calls + turn(asked, style.call, "content + written")}, answer)
         # The results of one answer's calls make one turn.
         results = "{% set held.results = held.results + [content] %}" + _branch(
             {
