@@ -138,10 +138,18 @@ def value_of(job, key):
     return value
 
 
-@pytest.mark.parametrize("key", [*TEXTS, "data.columns.output", "data.roles.user", "submit.env.NAME"])
+GRPO = ["train.method=grpo", "grpo.rewards=pattern,model"]
+OF_A_METHOD = {"grpo": GRPO, "distill": ["train.method=distill", "distill.teacher=a"]}
+NO_FREE_TEXT = {"grpo.server"}  # it must be an address
+
+
+@pytest.mark.parametrize(
+    "key", [*sorted({*TEXTS} - NO_FREE_TEXT), "data.columns.output", "data.roles.user", "submit.env.NAME"]
+)
 def test_a_key_that_takes_text_takes_it_as_typed(key):
     for text in ["[INST] be nice", "[INST]", '{"role": "judge"}', "{name} is", "'a'", "a: b #c", "\x85a\u2028"]:
-        assert value_of(load_job(None, [*NEEDED, f"{key}={text}"]), key) == text
+        job = load_job(None, [*NEEDED, *OF_A_METHOD.get(key.partition(".")[0], ()), f"{key}={text}"])
+        assert value_of(job, key) == text
 
 
 def test_lists_mappings_and_null_mean_what_they_did():
