@@ -186,7 +186,7 @@ def test_llamafactorys_stage_dpo_trains(model_folder, tmp_path):
     flags += ["--dataset=votes", "--stage=dpo", "--pref_beta=0.5", "--learning_rate=1e-2", "--template=default"]
     job = anygauge.load_job(None, [*flags, "--pref_loss=sigmoid"], dialect="llamafactory")
     assert job.train.dpo_beta == 0.5 and anygauge.train(job, quiet=True).loss < 0.5
-    with pytest.raises(anygauge.InputError, match="another preference loss"):
+    with pytest.raises(anygauge.InputError, match="pref_loss=ipo: it is not supported"):
         anygauge.load_job(None, [*flags, "--pref_loss=ipo"], dialect="llamafactory")
     with pytest.raises(anygauge.InputError, match="don't suit the stage sft"):
         anygauge.load_job(None, [*flags, "--stage=sft"], dialect="llamafactory")
