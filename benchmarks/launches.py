@@ -1,11 +1,15 @@
-"""Counts what one layer's forward and backward pass launch on the CUDA path, without a GPU: python launches.py
+"""Counts what a layer of each GPU workload launches and moves in a micro-batch, without a GPU: python launches.py
 
-An operator that computes counts as one launch, and so does a Triton kernel. Neither runs. A pass is one read or write
-of tokens x hidden 16-bit values, by anything but the matrix products and attention.
+An operator that computes counts as one launch, and so does a Triton kernel. Neither runs. The bytes are those of the
+tensors that each launch is given or makes, so a tensor that is read and written in place counts once.
 """
 
+import argparse
+import json
 import os
+import tempfile
 from collections import Counter
+from pathlib import Path
 
 os.environ["TRITON_INTERPRET"] = "1"
 
@@ -14,25 +18,24 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
+from workloads import RANK, WORKLOADS
 
 from anygauge.data.examples import as_segment
 from anygauge.data.packing import pack
 from anygauge.job.schema import LoraSection, ModelSection
 from anygauge.kernels import dispatch
 from anygauge.kernels.dispatch import Fast
+from anygauge.kernels.triton import launching
 from anygauge.losses.supervised import Supervised
 from anygauge.models.objective import LossContext
 from anygauge.models.spec import ModelSpec
 from anygauge.training.engine import Engine
 
-TOKENS = 200
-PATHS = [Fast.RMS_NORM, Fast.ROPE, Fast.QKV_ROPE, Fast.SWIGLU, Fast.CROSS_ENTROPY, Fast.FLASH]
+ALPACA_ROW = 176
+ON_AN_H100 = {path for path in Fast if path.startswith("triton_")}
+ON_AN_H100 |= {Fast.FLASH, Fast.GROUPED_MM, Fast.FP32_GRADIENTS, Fast.FP8_MATMUL}
 FREE = ("empty", "new_empty", "_unsafe_view")
-LARGE = ("mm", "addmm", "_flash_attention", "_varlen_attn")
-SHAPES = {
-    "Baichuan-7B, LoRA": ("llama", LoraSection(), 4096, 11008, 32, 32),
-    "Qwen3-1.7B, all weights": ("qwen3", None, 2048, 6144, 16, 8),
-}
+PERIOD = 4  # Qwen3.5 repeats after this many layers
 
 
 class Launches(TorchDispatchMode):
@@ -43,38 +46,50 @@ class Launches(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result, name = operation(*args, **(kwargs or {})), operation.overloadpacket.__name__
         if not (operation.is_view or name.startswith(FREE)):
-            self.note(name, () if name.startswith(LARGE) else (args, kwargs, result))
+            self.note(name, (args, kwargs, result))
         return result
 
     def note(self, name, touched):
         self.names[name] += 1
-        tensors = (each for each in tree_leaves(touched) if isinstance(each, torch.Tensor))
-        self.bytes += sum(each.nbytes for each in tensors if each.ndim > 1 and len(each) == TOKENS)
+        tensors = {id(each): each for each in tree_leaves(touched) if isinstance(each, torch.Tensor)}
+        self.bytes += sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in tensors.values())
 
 
-def launches(layers, preset, lora, *sizes):
-    keys = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-    overrides = dict(zip(keys, sizes, strict=True), num_hidden_layers=layers, vocab_size=64, head_dim=128)
-    overrides["max_position_embeddings"] = TOKENS
-    model = ModelSpec.find(ModelSection(source=preset, init="random", overrides=overrides), lora).build()
+def launches(workload, layers, paths):
+    with tempfile.TemporaryDirectory() as folder:
+        config = workload.config() | {"num_hidden_layers": layers, "vocab_size": 64}
+        Path(folder, "config.json").write_text(json.dumps(config))
+        lora = None if workload.pretrains else LoraSection(rank=RANK)
+        model = ModelSpec.find(ModelSection(source=folder, init="random"), lora).build()
     model.allocate(torch.device("meta"), torch.bfloat16)
-    example, counted = (np.zeros(TOKENS, np.uint32), np.ones(TOKENS, bool)), Launches()
+    length, counted = workload.length or ALPACA_ROW, Launches()
+    rows = [as_segment((np.zeros(length, np.uint32), np.ones(length, bool)))] * workload.rows_per_step
 
     def launch(kernel, *given, **options):
-        # Arguments that are one tensor count once. The heads' kernel touches as much of its input as of its output.
-        name, touched = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}", {id(x): x for x in given}
-        counted.note(name, [given[1]] * 2 if name == "heads.forward_kernel" else list(touched.values()))
+        counted.note(f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}", given)
 
-    InterpretedFunction.run = launch
-    with dispatch.only(PATHS, torch.device("meta")), counted:
-        Engine({0: model}, Supervised()).accumulate_gradients(
-            [pack([as_segment(example)])], [LossContext(model.objective, 1.0, 1.0)]
-        )
+    InterpretedFunction.run, launching.first_that_launches = launch, lambda tilings, _: tilings[0]
+    with dispatch.only(paths, torch.device("meta")), counted:
+        Engine({0: model}, Supervised()).accumulate_gradients([pack(rows)], [LossContext(model.objective, 1.0, 1.0)])
     return counted
 
 
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    on_a_gpu = [name for name, each in WORKLOADS.items() if each.device == "cuda" and not each.fp8]
+    parser.add_argument("workloads", nargs="*", default=on_a_gpu)
+    parser.add_argument("--without", nargs="+", type=Fast, default=(), help="fast paths to switch off")
+    parser.add_argument("--names", action="store_true", help="also list the launches")
+    options = parser.parse_args()
+    print("| Workload | Launches in a layer | GB moved in a layer |\n|---|---|---|")
+    for name in options.workloads:
+        paths = ON_AN_H100 - set(options.without)
+        fewer, more = (launches(WORKLOADS[name], layers, paths) for layers in (PERIOD, 2 * PERIOD))
+        names, moved = more.names - fewer.names, (more.bytes - fewer.bytes) / PERIOD
+        print(f"| {name} | {names.total() / PERIOD:.0f} | {moved / 1e9:.2f} |")
+        if options.names:
+            print({name: count / PERIOD for name, count in names.most_common()})
+
+
 if __name__ == "__main__":
-    for title, shape in SHAPES.items():
-        fewer, more = launches(2, *shape), launches(3, *shape)
-        names, passes = more.names - fewer.names, (more.bytes - fewer.bytes) / (2 * TOKENS * shape[2])
-        print(f"{title}: {names.total()} launches, {passes:.1f} passes\n  {dict(names)}")
+    main()

@@ -29,6 +29,7 @@ from anygauge.kernels.dispatch import Fast
 from anygauge.kernels.heads import normed_rotated_heads, rotated_heads
 from anygauge.kernels.linear import fp8, mxfp4
 from anygauge.kernels.linear.grouped_linear import grouped_linear
+from anygauge.kernels.linear.lora_products import LoraLayout, Saved, thin_products
 from anygauge.kernels.operands import Heads, Index
 from anygauge.kernels.permutation import Permutation
 from anygauge.kernels.recurrent import delta_net, gated_norm, scan
@@ -43,6 +44,7 @@ WITH_PRODUCTS = {
     Fast.INDEXER,
     Fast.INDEXER_LOSS,
     Fast.SOFTCAP_ATTENTION,
+    Fast.LORA,
 }
 
 
@@ -143,6 +145,22 @@ def expert_products(tokens):
         grouped_linear(blank(tokens, inputs), weight, ends).sum().backward()
 
 
+def adapters(tokens):
+    """Llama 3's QKV, its down projection with dropout and the most ranks, and q and v alone after an FP8 product."""
+    for columns, rank, inputs, dropout, adds in (
+        (((0, 4096), (4096, 5120), (5120, 6144)), 16, 4096, 0.0, False),
+        (((0, 4096),), 128, 14336, 0.1, False),
+        (((0, 4096), (5120, 6144)), 6, 4096, 0.0, True),
+    )[: 1 if options.small else None]:
+        layout = LoraLayout(columns, rank, 2.0, columns[-1][1])
+        a, b = blank(len(columns) * rank, inputs), blank(layout.blocks[-1][2].stop, rank)
+        x, y = blank(tokens, inputs).detach(), blank(tokens, layout.outputs).detach()
+        thin, mask = thin_products(layout, x.device), x.bool() if dropout else None
+        low = x.new_zeros(tokens, len(a))
+        kept = thin.forward(low, b.detach(), y if adds else None)[1]
+        thin.backward(y, Saved(x, low, a.detach(), kept, mask, dropout), True, x if adds else None)
+
+
 def mamba2(tokens):
     gate, inputs = blank(tokens, 4384).split([2048, 2336], dim=1)
     *weights, scale = (torch.zeros(size, requires_grad=True) for size in ((2304, 4), 2304, 32, 32, 32, 2048))
@@ -221,6 +239,7 @@ GROUPS = {
     "fp8_casts": (fp8_casts, Fast.FP8_CAST),
     "experts": (experts, Fast.PERMUTATION),
     "expert_products": (expert_products, Fast.TRITON_GROUPED_MM),
+    "adapters": (adapters, Fast.LORA),
     "mxfp4_weights": (mxfp4_weights, Fast.MXFP4),
     "mamba2": (mamba2, Fast.CONVOLUTION),
     "gated_delta_net": (gated_delta_net, Fast.CONVOLUTION),

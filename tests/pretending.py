@@ -21,11 +21,11 @@ FLASH_OPERATORS = ("_flash_attention_forward", "_flash_attention_backward")
 
 
 def offer(patch, *paths, tokens=40):
-    """Each is tried as if this CPU had it. `patch` is a MonkeyPatch."""
+    """Each is tried as if this CPU had it, and is not timed. `patch` is a MonkeyPatch."""
     patch.setattr(judge, "_CPU_TOKENS", tokens)  # the interpreter is slow
     paths = {*paths, *(needed for path in paths for needed in TABLE[path].needs)}
     for path in paths:
-        patch.setitem(TABLE, path, replace(TABLE[path], lacks=lambda compute: None, slower=None))
+        patch.setitem(TABLE, path, replace(TABLE[path], lacks=lambda compute: None, slower=None, rivals=None))
     if any(path.startswith("triton_") for path in paths):  # the interpreter has no limits to try a kernel against
         patch.setattr("anygauge.kernels.triton.launching.first_that_launches", lambda tilings, _: tilings[0])
     if paths & {Fast.FLASH, Fast.RING_FLASH}:
@@ -40,6 +40,8 @@ def offer(patch, *paths, tokens=40):
         patch.setattr(dense, "_BATCHED_MULTIPLE", 8)
         patch.setattr(dense, "_cudnn_takes", lambda *_: True)
         patch.setattr(dense, "_batched", lambda *given: batched(*given[:-1], registry.SDPBackend.MATH))
+    if Fast.FP32_GRADIENTS in paths:
+        install_fp32_products(patch)
     if Fast.EXPANDABLE_SEGMENTS in paths:
         patch.setattr(torch._C, "_accelerator_setAllocatorSettings", lambda settings: None)
         patch.setattr(torch.cpu, "empty_cache", lambda: None, raising=False)
@@ -48,6 +50,24 @@ def offer(patch, *paths, tokens=40):
             patch.setattr(torch.ops.aten, name, cuda_stand_in.as_one_kernel(getattr(torch.ops.aten, name)))
         return cuda_stand_in.install(patch)
     return None
+
+
+def install_fp32_products(patch):
+    """Only CUDA has `out_dtype`. The operators on the meta device check each call."""
+
+    def stand_in(real):
+        def product(*given, out_dtype=None, **options):
+            if out_dtype is None:
+                return real(*given, **options)
+            on_meta = {name: each.to("meta") for name, each in options.items()}
+            assert real(*(each.to("meta") for each in given), out_dtype=out_dtype, **on_meta).dtype == out_dtype
+            assert given[-1].dtype == given[-2].dtype != out_dtype
+            return real(*(each.to(out_dtype) for each in given), **options)
+
+        return product
+
+    for name in ("mm", "addmm"):
+        patch.setattr(torch, name, stand_in(getattr(torch, name)))
 
 
 def first(result, given):
@@ -129,6 +149,8 @@ PLACES = {
     Fast.FP8_MATMUL: _by_argument("torch:_scaled_mm", lambda given: given[0].dtype == torch.float8_e5m2),
     Fast.NF4: [("bitsandbytes.functional:dequantize_4bit", first)],
     Fast.MXFP4: [(_TRITON + "mxfp4:widen", first)],
+    Fast.LORA: _both("lora", backward=lambda result, given: result[2]),
+    Fast.FP32_GRADIENTS: [("torch:addmm", None), ("torch:addmm", first)],
     Fast.ONEDNN: _by_argument(
         "anygauge.kernels.linear.matmul:_onednn_product", lambda given: not given[1].is_contiguous()
     ),

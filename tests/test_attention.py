@@ -332,9 +332,9 @@ def test_dropout_never_goes_to_cudnn(cudnn_stand_in, switch_on):
     assert taken == {Fast.FLASH} and cudnn_stand_in == [[SDPBackend.FLASH_ATTENTION]]
 
 
-def test_a_later_flash_attention_goes_before_cudnn_while_it_is_in_use(later_flash, cudnn_stand_in):
+def test_a_later_flash_attention_serves_only_while_it_is_in_use(later_flash):
     def taken():
-        with dispatch.only({*ALL, Fast.LATER_FLASH}, CPU) as paths:
+        with dispatch.only({Fast.FLASH, Fast.LATER_FLASH}, CPU) as paths:
             Path(None, CPU, paths).check((8, 8), torch.float16)
         return paths
 
@@ -344,7 +344,7 @@ def test_a_later_flash_attention_goes_before_cudnn_while_it_is_in_use(later_flas
             pass
         assert flash.is_replaced()
         raise KeyError
-    assert taken() == {Fast.CUDNN} and len(later_flash) == 1 and not flash.is_replaced()
+    assert taken() == {Fast.FLASH} and len(later_flash) == 1 and not flash.is_replaced()
 
 
 @pytest.mark.parametrize(

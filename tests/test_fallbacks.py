@@ -45,6 +45,8 @@ JOBS = {
     Fast.FP8_MATMUL: ("llama", [*FP8, "train.steps=1"]),
     Fast.NF4: ("llama", [*FP8[1:], "lora.rank=4", "model.quantization=nf4"]),
     Fast.MXFP4: ("gpt-oss-mxfp4", ["lora.rank=4"]),
+    Fast.LORA: ("llama", ["lora.rank=4"]),
+    Fast.FP32_GRADIENTS: ("llama", ["train.precision=fp16"]),
     Fast.CUDA_GRAPHS: ("llama", ["train.steps=4"]),
     Fast.CPU_LANES: ("llama", ["lora.rank=4", "train.batch_size=7"]),
 }
@@ -64,6 +66,8 @@ def pretend(patch, path):
     patch.setattr("anygauge.kernels.cases.products.MIN_ONEDNN_WORK", 1)
     if path in (Fast.TRITON_GROUPED_MM, Fast.BLOCKED_MM):
         patch.setitem(TABLE, Fast.GROUPED_MM, replace(TABLE[Fast.GROUPED_MM], lacks=lambda compute: "as on an A100"))
+    if path == Fast.FP32_GRADIENTS:
+        patch.setattr("anygauge.devices.device.native_precisions", lambda device: ("fp32", "fp16"))
     if path == Fast.CPU_LANES:
         patch.setattr("anygauge.memory.lanes._NARROWEST", 1)
         patch.setattr("anygauge.memory.micro_batching.LANE_TOKENS", 50)
@@ -73,9 +77,9 @@ def fast_paths(run):
     return json.loads((run / "run.json").read_text())["choices"]["fast_paths"]
 
 
-def assert_equals_a_plain_run(run, make_job, family, settings):
+def assert_equals_a_plain_run(run, make_job, family, settings, train=anygauge.train):
     settings = [each for each in settings if not each.startswith("parallel.")]
-    plain = anygauge.train(make_job(*settings, "parallel.kernels=plain", family=family, output="plain"), quiet=True)
+    plain = train(make_job(*settings, "parallel.kernels=plain", family=family, output="plain"), quiet=True)
     assert fast_paths(plain.output)["on"] == []
     for key in ("loss", "grad_norm"):  # a fault of 0.2% would show in one of these, or in the weights
         assert dict(support.series(run, key)) == pytest.approx(dict(support.series(plain.output, key)), rel=2e-5)
@@ -112,6 +116,15 @@ def train_with_a_fault_on_the_last_rank(job, path, fault):
     return bool(spoiled)
 
 
+def train_in_fp16(job):
+    pretend(pytest.MonkeyPatch(), Fast.FP32_GRADIENTS)
+    return anygauge.train(job, quiet=True)
+
+
+def train_in_fp16_on_two_ranks(job, quiet):
+    return on_ranks(2, train_in_fp16, job)[0]
+
+
 @pytest.mark.parametrize(
     ("path", "fault"),
     [
@@ -131,7 +144,8 @@ def test_no_rank_takes_a_path_that_is_broken_on_one(make_job, monkeypatch, tmp_p
     for log in (run / "logs").iterdir():
         assert f"{path} failed a trial on this device (on rank 1, " in log.read_text()
     same_scales = ["launch.procs=2"] if path in (Fast.FP8_CAST, Fast.FP8_MATMUL) else []  # each rank finds its own
-    assert_equals_a_plain_run(run, make_job, family, [*SHORT, *settings, *same_scales])
+    train = train_in_fp16_on_two_ranks if path == Fast.FP32_GRADIENTS else anygauge.train  # one rank rounds otherwise
+    assert_equals_a_plain_run(run, make_job, family, [*SHORT, *settings, *same_scales], train)
 
 
 @pytest.mark.parametrize(

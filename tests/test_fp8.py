@@ -17,7 +17,8 @@ from anygauge.kernels import dispatch
 from anygauge.kernels.linear import fp8
 from anygauge.kernels.linear.fp8 import GRADIENTS, VALUES, Fp8
 from anygauge.kernels.linear.fp8_linear import fp8_linear
-from anygauge.kernels.linear.projection import LoraLayout, Rebuild, lora_linear
+from anygauge.kernels.linear.lora_products import LoraLayout
+from anygauge.kernels.linear.projection import Rebuild, lora_linear
 from anygauge.models.layers import projection
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}

@@ -59,6 +59,14 @@ def test_random_sizes_of_groups(path, seed, switch_on, poisoned):
     check(sizes, *rng.integers(1, 24, 2).tolist(), CPU, (torch.float32, torch.float16)[seed % 2])
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_large_experts_on_a_cpu_take_onednn_and_not_pytorchs_loop(switch_on, monkeypatch, poisoned):
+    taken = switch_on([Fast.ONEDNN, Fast.GROUPED_MM])
+    monkeypatch.setattr("anygauge.kernels.linear.matmul.MIN_ONEDNN_WORK", 20 * 24 * 32)
+    check([0, 129, 1, 0, 30], 24, 32, CPU, torch.float32)
+    assert taken == {Fast.ONEDNN}
+
+
 @pytest.mark.parametrize("frozen", [(0,), (1,)])
 @pytest.mark.parametrize("path", ON_CPU)
 def test_a_frozen_side(path, frozen, switch_on):

@@ -7,13 +7,14 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from pretending import install_fp32_products
 from support import PeakBytes, assert_near
 
 from anygauge.kernels import head_loss
 from anygauge.kernels.activations import Activation
 from anygauge.kernels.dispatch import Fast
 from anygauge.kernels.linear import matmul
-from anygauge.kernels.linear.projection import LoraLayout, linear, lora_linear
+from anygauge.kernels.linear.projection import linear
 from anygauge.kernels.rms_norm import rms_norm
 from anygauge.kernels.rope import rotate
 
@@ -203,22 +204,27 @@ def test_linear(product_device, dtype):
     compare(linear, F.linear, [(20, 16), (24, 16), (24,)], product_device, dtype)
 
 
-@pytest.mark.parametrize("columns", [((0, 16), (16, 24), (24, 32)), ((0, 16), (24, 32))])
-@pytest.mark.parametrize("dropout", [0.0, 0.25])
-def test_lora_linear(product_device, dtype, columns, dropout, monkeypatch):
-    mask = torch.rand(20, 12, generator=torch.Generator().manual_seed(0)) >= dropout
-    monkeypatch.setattr(torch, "native_dropout", lambda x, p, _: (x * mask.to(x) / (1 - p), mask.to(x.device)))
-    widths = [stop - start for start, stop in columns]
+def test_a_weights_gradient_in_several_slabs(product_device, monkeypatch):
+    monkeypatch.setattr(matmul, "_SLAB_ROWS", 17)
+    compare(linear, F.linear, [(20, 16), (40, 16), (40,)], product_device, torch.float32)
+    dy, x, total = (torch.randn(shape, device=product_device) for shape in ((20, 40), (20, 16), (40, 16)))
+    expected = total.double() + dy.double().T @ x.double()
+    matmul.add_weight_gradient(total, dy, x)
+    assert_near(total, expected, 1e-6)
 
-    def naive(x, weight, bias, a, b):
-        y = F.linear(x, weight, bias)
-        for (start, stop), one_a, one_b in zip(columns, a.split(3), b.split(widths), strict=True):
-            y = y + F.pad(0.5 * (x * mask / (1 - dropout)) @ one_a.T @ one_b.T, (start, 32 - stop))
-        return y
 
-    shapes = [(20, 12), (32, 12), (32,), (3 * len(columns), 12), (sum(widths), 3)]
-    layout = LoraLayout(columns, 3, 0.5, 32)
-    compare(lambda *tensors: lora_linear(*tensors, layout, dropout), naive, shapes, product_device, dtype, (1, 2))
+@pytest.mark.parametrize("on", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_gradients_of_fp32_weights_are_never_rounded_to_16_bits(on, monkeypatch, switch_on):
+    if on == "cpu":
+        install_fp32_products(monkeypatch)
+    switch_on([Fast.FP32_GRADIENTS], on)
+    torch.manual_seed(0)
+    x, dy = torch.randn(40, 16, device=on).half(), torch.randn(40, 24, device=on).half()
+    weight, exact = torch.randn(24, 16, device=on, requires_grad=True), dy.double().T @ x.double()
+    linear(x, weight, None).backward(dy)
+    assert_near(weight.grad, exact, 1e-6)
+    matmul.add_weight_gradient(weight.grad, dy, x)
+    assert_near(weight.grad, 2 * exact, 1e-6)
 
 
 def test_the_matrix_library_is_timed_once_per_machine(tmp_path, monkeypatch):

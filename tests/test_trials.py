@@ -11,7 +11,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 import pytest
@@ -32,12 +32,15 @@ from anygauge.kernels.attention.options import AttentionOptions
 from anygauge.kernels.cases import attention, dense, experts, products, recurrent
 from anygauge.kernels.cases.case import Bench, Case, Draw, Results
 from anygauge.kernels.dispatch import Fast
+from anygauge.kernels.linear.lora_products import LoraLayout
 from anygauge.kernels.operands import Heads
 from anygauge.kernels.recurrent.delta_net import DeltaShape
 from anygauge.kernels.recurrent.scan import ScanShape
-from anygauge.training.trials import conditions, judge, selection, step_cases, worker
+from anygauge.parallel.world import World
+from anygauge.training.trials import conditions, judge, selection, step_cases, trial, worker
 from anygauge.training.trials.table import TABLE
 from anygauge.training.trials.trial import Trial, Verdict, relative_error
+from anygauge.training.trials.verdicts import forget_verdicts
 
 pytestmark = pytest.mark.usefixtures("own_verdicts")
 
@@ -70,6 +73,8 @@ CASES = [
     products.Nf4Case(64, 64),
     products.Nf4Case(64, 64, 128, "fp4", nested=False),
     products.Mxfp4Case(70, 96),
+    products.LoraCase(LoraLayout(((0, 64), (80, 96)), 4, 2.0, 96), 48),
+    products.LoraCase(LoraLayout(((0, 64),), 16, 0.5, 64), 48, dropout=0.1, adds=True),
     step_cases.AdamWCase((7, 4000)),
     step_cases.AllocationCase(),
 ]
@@ -312,6 +317,62 @@ def test_a_resumed_run_keeps_the_matrix_library_whichever_is_faster_now(make_job
         assert (Fast.ONEDNN in fast_paths(anygauge.train(job, quiet=True).output)["on"]) == (then == "oneDNN")
 
 
+def set_pace(patch, path, seconds):
+    """The clock moves only where a trial times something: by `seconds` for this path, and by 1 for any other."""
+    patch.setitem(TABLE, path, replace(TABLE[path], rivals=()))
+    patch.setattr(trial, "_seconds", lambda run, device, *_: seconds if dispatch.allows(path, device) else 1.0)
+
+
+def test_a_path_with_rivals_is_taken_if_it_is_faster_and_a_resumed_run_keeps_the_choice(make_job, monkeypatch, capsys):
+    for then, now in itertools.permutations((0.8, 1.25)):
+        job = make_job("train.steps=4", output=str(then))
+        for seconds, callbacks in ((then, [stop_after_two_steps]), (now, [])):
+            set_pace(monkeypatch, Fast.FUSED_ADAMW, seconds)
+            forget_verdicts()
+            paths = fast_paths(anygauge.train(job, callbacks=callbacks).output)
+            assert (Fast.FUSED_ADAMW in paths["on"]) == (then < 1) and not paths["failed"]
+        assert ("not fused_adamw, which took 1.25x as long" in capsys.readouterr().out) == (then > 1)
+
+
+def test_a_second_run_remembers_which_was_faster(make_job, monkeypatch):
+    for seconds in (1.25, 0.8):
+        set_pace(monkeypatch, Fast.FUSED_ADAMW, seconds)
+        assert fast_paths(anygauge.train(make_job("train.steps=1"), overwrite=True, quiet=True).output)["on"] == []
+
+
+def train_at_paces(job, paces):
+    set_pace(patch := pytest.MonkeyPatch(), Fast.FUSED_ADAMW, paces[int(os.environ["LOCAL_RANK"])])
+    decided, decide = [], judge.Judge.decide
+    patch.setattr(judge.Judge, "decide", lambda *given: decided.append(decide(*given)) or decided[0])
+    anygauge.train(job, quiet=True)
+    return Fast.FUSED_ADAMW in decided[0].on
+
+
+@pytest.mark.parametrize(("paces", "taken"), [((0.9, 1.5), False), support.thorough((0.5, 1.1), True)])
+def test_ranks_agree_on_what_is_faster(make_job, monkeypatch, tmp_path, paces, taken):
+    monkeypatch.setenv("ANYGAUGE_CACHE", str(tmp_path / "cache"))
+    assert on_ranks(2, train_at_paces, make_job("train.steps=1"), paces) == [taken] * 2
+
+
+def test_a_path_is_timed_against_those_of_its_rivals_that_passed(monkeypatch):
+    rivals, timed = TABLE[Fast.CUDNN].rivals, []
+    offer(monkeypatch, Fast.FLASH, Fast.CUDNN)
+    monkeypatch.setitem(TABLE, Fast.CUDNN, replace(TABLE[Fast.CUDNN], rivals=rivals))
+    real = trial._seconds
+
+    def seconds(*given):
+        on = {path for path in Fast if dispatch.allows(path, CPU)}
+        with dispatch.only(on, CPU) as taken:
+            timed.append(taken)
+            return real(*given)
+
+    monkeypatch.setattr(trial, "_seconds", seconds)
+    compute, sizes = Compute(CPU, "fp32"), (2, 2, 16, 16)
+    cases = [attention.PackedAttentionCase(*sizes), attention.BatchedAttentionCase(*sizes)]
+    judge.Judge(compute, judge.bench_of(compute)).decide(cases, World(), judge.Decision())
+    assert timed == [{Fast.CUDNN}, {Fast.FLASH}] * 5
+
+
 def test_a_run_leaves_no_path_switched_on(make_job):
     anygauge.train(make_job("train.steps=1"), quiet=True)
     assert not any(dispatch.allows(path, CPU) for path in Fast)
@@ -422,7 +483,9 @@ def test_what_each_card_is_offered(monkeypatch, card):
     assert (Fast.SCAN in offered) == (Fast.DELTA_RULE in offered) == (card != "T4") and Fast.RMS_NORM in offered
     assert (Fast.BLOCKED_MM in offered) == (card == "T4")
     assert (Fast.SOFTCAP_ATTENTION in offered) == (card not in ("T4", "H100 in fp32"))
-    assert (Fast.CUDNN in offered) == (card in ("H100", "B200", "RTX 5090"))
+    assert (Fast.LORA in offered) == (Fast.SOFTCAP_ATTENTION in offered)
+    assert (Fast.CUDNN in offered) == (card not in ("T4", "H100 in fp32", "MI300X"))
+    assert (Fast.FP32_GRADIENTS in offered) == (card not in ("H100 in fp32", "MI300X"))
     assert (Fast.FP8_MATMUL in offered) == (capability >= (8, 9) and card != "MI300X")
 
 

@@ -16,13 +16,14 @@ from anygauge.kernels.attention.options import AttentionOptions
 from anygauge.kernels.cases import attention, dense, experts, products, recurrent
 from anygauge.kernels.cases.case import Case
 from anygauge.kernels.dispatch import Fast
+from anygauge.kernels.linear.lora_products import LoraLayout
 from anygauge.kernels.operands import Heads
 from anygauge.kernels.recurrent.delta_net import DeltaShape
 from anygauge.kernels.recurrent.scan import ScanShape
 from anygauge.launch.network import on_loopback
 from anygauge.models.spec import ModelSpec
 from anygauge.training.trials import collectives, step_cases
-from anygauge.training.trials.judge import Judge, bench_of, overall
+from anygauge.training.trials.judge import Judge, bench_of, overall, slowdown
 from anygauge.training.trials.table import TABLE, FastPath
 from anygauge.training.trials.trial import Status, Verdict
 from anygauge.training.trials.verdicts import forget_verdicts
@@ -66,6 +67,8 @@ def _verdict(judge: Judge, path: FastPath, cases: list[Case], passed: list[Fast]
     if verdict.status != "ok":
         return verdict
     unused = f"{path.second_to} comes first" if path.second_to in passed else judge.ask(path.slower)
+    if not unused and (lag := slowdown([verdict])):
+        unused = f"at these sizes it took {lag:.2f}x as long as the next best path"
     return replace(verdict, reason=f"not used: {unused}" if unused else "")
 
 
@@ -110,7 +113,9 @@ def _common_cases(on_cpu: bool) -> list[Case]:
         products.Fp8ProductCase(width, hidden, trains=True),
         products.Nf4Case(hidden, hidden),
         products.Mxfp4Case(hidden, hidden),
-        products.ProductCase(width, hidden),
+        products.ProductCase(width, hidden, trains=True),
+        products.LoraCase(LoraLayout(((0, width), (width, 2 * width)), 16, 2.0, 2 * width), hidden),
+        products.LoraCase(LoraLayout(((0, hidden),), 16, 2.0, hidden), width, dropout=0.1, adds=True),
         step_cases.AdamWCase((hidden * 16, hidden * hidden)),
         step_cases.ReplayCase.of(model),
         step_cases.LanesCase.of(model),

@@ -40,6 +40,8 @@ class Fast(StrEnum):
     FP8_MATMUL = "fp8_matmul"
     NF4 = "bitsandbytes_nf4"
     MXFP4 = "triton_mxfp4"
+    LORA = "triton_lora"
+    FP32_GRADIENTS = "fp32_gradients"
     ONEDNN = "onednn_matmul"
     FUSED_ADAMW = "fused_adamw"
     EXPANDABLE_SEGMENTS = "expandable_segments"

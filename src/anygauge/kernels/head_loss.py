@@ -12,7 +12,7 @@ from torch import Tensor
 
 from anygauge.kernels import dispatch
 from anygauge.kernels.dispatch import Fast
-from anygauge.kernels.linear.matmul import product
+from anygauge.kernels.linear.matmul import add_weight_gradient, product
 from anygauge.kernels.spans import spans
 
 Gather = Callable[[Tensor], Tensor]
@@ -232,10 +232,8 @@ class _HeadLoss(torch.autograd.Function):
                 dhidden[chunk] = product(dlogits, head.T)
             elif training:  # the only chunk, which needs no copy
                 dhidden = product(dlogits, head.T)
-            if dweight is not None and x.dtype == torch.float32:
-                dweight.addmm_(dlogits.T, x)
-            elif dweight is not None:
-                dweight += dlogits.T @ x
+            if dweight is not None:
+                add_weight_gradient(dweight, dlogits, x)
             _add_gradients(dupdate, update, dlogits, chunk)
             del dlogits  # or two chunks of logits would be alive at once
         ctx.factor = factor
@@ -283,7 +281,7 @@ class _TokenLosses(torch.autograd.Function):
             dlogits = cross_entropy(dlogits, targets[chunk], factors, ctx.gather, ctx.softcap)[1]
             dhidden[chunk] = product(dlogits, head.T)
             if dweight is not None:
-                dweight += dlogits.T @ x
+                add_weight_gradient(dweight, dlogits, x)
             _add_gradients(dupdate, update, dlogits, chunk)
             del dlogits  # or two chunks of logits would be alive at once
         return dhidden, dweight, *(dupdate or (None, None))[:2], *[None] * 5

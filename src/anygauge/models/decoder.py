@@ -224,7 +224,7 @@ class Decoder(LanguageModel):
         ]
         if self.is_last and not self.config.is_reward_model:
             cases.append(CrossEntropyCase(self.head.rows, self.config.logit_softcap))
-            cases.append(ProductCase(self.head.rows, self.config.hidden))
+            cases.append(ProductCase(self.head.rows, self.config.hidden, self.head.weight.requires_grad))
         return cases
 
     def _token_embeddings(self, tokens: Tensor, context: Context) -> Tensor:

@@ -37,8 +37,7 @@ def packed_attention(
     """`offsets` (int32, on the device) and `lengths` (on the host) both mark the examples, so neither side waits.
 
     Of the kernels that are switched on, the first that takes these shapes serves: cuDNN, flash, memory-efficient, or
-    Triton's for a soft cap. Else each example has calls of its own. No timing has a say, so a resumed run takes the
-    same kernel.
+    Triton's for a soft cap. Else each example has calls of its own.
     """
     longest, device = max(lengths), q.device
     options = options.for_length(longest)
@@ -47,8 +46,7 @@ def packed_attention(
     is_plain, capped = options.window is None and not options.changes_scores, options.softcap is not None
     batched = is_plain and min(lengths) == longest > 0 and longest % _BATCHED_MULTIPLE == 0
     has_flash = not capped and flash.serves(device, max(q.shape[-1], v.shape[-1]))
-    later_flash = has_flash and flash.is_replaced()
-    tries_cudnn = batched and not dropout and not later_flash and dispatch.allows(Fast.CUDNN, device)
+    tries_cudnn = batched and not dropout and dispatch.allows(Fast.CUDNN, device)
     if tries_cudnn and _cudnn_takes(q, k, v, len(lengths)) and dispatch.takes(Fast.CUDNN, device):
         return _batched(q, k, v, len(lengths), options, 0.0, SDPBackend.CUDNN_ATTENTION)
     if not (has_flash or dropout or capped) and dispatch.takes(Fast.EFFICIENT, device):
@@ -58,7 +56,7 @@ def packed_attention(
         return packed_attention(*padded, offsets, lengths, options, dropout)[..., : v.shape[-1]]
     if has_flash and not dropout and dispatch.takes(Fast.FLASH, device):
         return flash.FlashAttention(offsets, lengths, options)(q, k, v)
-    if has_flash and batched and not later_flash and dispatch.takes(Fast.FLASH, device):
+    if has_flash and batched and not flash.is_replaced() and dispatch.takes(Fast.FLASH, device):
         return _batched(q, k, v, len(lengths), options, dropout, SDPBackend.FLASH_ATTENTION)
     if capped and softcap.takes(q.shape[-1]) and dispatch.takes(Fast.SOFTCAP_ATTENTION, device):
         return softcap.SoftcapAttention(offsets, lengths, options)(q, k, v)

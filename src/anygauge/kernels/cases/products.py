@@ -1,4 +1,4 @@
-"""A projection's large products: in the job's type, in FP8, and from a weight in 4 bits."""
+"""A projection's products: in the job's type, in FP8, from a weight in 4 bits, and those of LoRA."""
 
 import functools
 import math
@@ -10,7 +10,8 @@ from torch import Tensor
 from anygauge.kernels.cases.case import Case, CaseRun, Draw, Results
 from anygauge.kernels.linear import fp8, mxfp4, nf4
 from anygauge.kernels.linear.cuts import MatrixCut
-from anygauge.kernels.linear.matmul import MIN_ONEDNN_WORK
+from anygauge.kernels.linear.lora_products import LoraLayout, Saved, thin_products
+from anygauge.kernels.linear.matmul import MIN_ONEDNN_WORK, add_weight_gradient, weight_gradient
 from anygauge.kernels.linear.method import PLAIN, LinearMethod
 
 _MOST_4_BIT_WEIGHTS = 2**24  # their kernels see only a run of blocks, whatever the matrix's shape
@@ -22,7 +23,7 @@ _MOST_PLAIN_WEIGHTS = 2**24  # whole, a large head would take half a minute, and
 def cases_of_products(method: LinearMethod, outputs: int, inputs: int, trains: bool) -> list[Case]:
     if isinstance(method, fp8.Fp8):
         return [Fp8CastCase(outputs), Fp8CastCase(inputs), Fp8ProductCase(outputs, inputs, trains)]
-    return [ProductCase(outputs, inputs), *cases_of_storage(method, inputs)]
+    return [ProductCase(outputs, inputs, trains), *cases_of_storage(method, inputs)]
 
 
 def cases_of_storage(method: LinearMethod, inputs: int) -> list[Case]:
@@ -40,6 +41,7 @@ def cases_of_storage(method: LinearMethod, inputs: int) -> list[Case]:
 class ProductCase(Case):
     outputs: int
     inputs: int
+    trains: bool = False
 
     def prepare(self, draw: Draw) -> CaseRun:
         # The rows that are left over after whole tiles stay the same.
@@ -47,10 +49,46 @@ class ProductCase(Case):
         enough = min(_MOST_CPU_TOKENS, math.ceil(MIN_ONEDNN_WORK / outputs / self.inputs))
         x, y = (draw.activations(max(draw.tokens, enough), size).detach() for size in (self.inputs, outputs))
         weight = draw.weight(outputs, self.inputs, trains=False, scale=self.inputs**-0.5)
-        return lambda: Results(
-            [PLAIN.forward(x, weight), PLAIN.forward(x, weight, y.clone())],
-            [PLAIN.backward(y, weight), PLAIN.backward(y, weight, x.clone())],
-        )
+
+        def run() -> Results:
+            gradients = [PLAIN.backward(y, weight), PLAIN.backward(y, weight, x.clone())]
+            if self.trains:
+                add_weight_gradient(total := torch.full(weight.shape, len(x) ** 0.5, device=x.device), y, x)
+                gradients += total, weight_gradient(y, x, draw.bench.trained_dtype)
+            return Results([PLAIN.forward(x, weight), PLAIN.forward(x, weight, y.clone())], gradients)
+
+        return run
+
+
+@dataclass(frozen=True)
+class LoraCase(Case):
+    layout: LoraLayout
+    inputs: int
+    dropout: float = 0.0
+    adds: bool = False  # the thin products come after the large one
+
+    epsilons = 1.5  # a gradient is rounded between two products
+
+    def prepare(self, draw: Draw) -> CaseRun:
+        layout, ranks = self.layout, len(self.layout.columns) * self.layout.rank
+        sizes = self.inputs, layout.outputs, ranks
+        x, dy, low = (draw.activations(draw.tokens, size).detach() for size in sizes)
+        a = draw.weight(ranks, self.inputs, trains=False, scale=ranks**-0.5)
+        b = draw.weight(layout.blocks[-1][2].stop, layout.rank, trains=False, scale=layout.outputs**-0.5)
+        mask = draw.integers(0, 4, *x.shape).bool() if self.dropout else None
+
+        def run() -> Results:
+            thin = thin_products(layout, x.device)
+            y, kept = thin.forward(low, b, dy / 64 if self.adds else None)
+            saved = Saved(x, low, a, kept, mask, self.dropout)
+            # A first layer's input needs no gradient.
+            gradients = (
+                *thin.backward(dy, saved, True, x.clone() if self.adds else None),
+                *thin.backward(dy, saved, False),
+            )
+            return Results([y], [each for each in gradients if each is not None])
+
+        return run
 
 
 @dataclass(frozen=True)

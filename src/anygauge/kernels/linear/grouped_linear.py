@@ -16,7 +16,7 @@ from torch.nn.functional import grouped_mm, pad
 from anygauge.devices.device import nvidia_capability
 from anygauge.kernels import dispatch
 from anygauge.kernels.dispatch import Fast
-from anygauge.kernels.linear import blocked_products
+from anygauge.kernels.linear import blocked_products, matmul
 from anygauge.kernels.linear.method import PLAIN, LinearMethod
 from anygauge.kernels.linear.projection import Rebuild, keep_input, kept_input
 from anygauge.kernels.spans import spans
@@ -87,11 +87,21 @@ def _takes_blocks(x: Tensor, groups: RowGroups) -> bool:
     return len(x) >= len(groups) and dispatch.takes(Fast.BLOCKED_MM, x.device)
 
 
+def _takes_onednn(x: Tensor, weight: Tensor, groups: RowGroups) -> bool:
+    """On a CPU, PyTorch's grouped product is a loop over MKL."""
+    return matmul.prefers_onednn(x, len(x) // len(groups) * weight.shape[1] * weight.shape[2])
+
+
 def _product(x: Tensor, weight: Tensor, groups: RowGroups, transposed: bool) -> Tensor:
     columns = weight.shape[1 if transposed else 2]
     if not len(x):
         return x.new_empty((0, columns))
     weight = weight.to(x.dtype)
+    if _takes_onednn(x, weight, groups):
+        y, matrices = x.new_empty((len(x), columns)), weight if transposed else weight.mT
+        for group, rows in groups.occupied:
+            y[rows] = matmul.product(x[rows], matrices[group])
+        return y
     if dispatch.takes(Fast.GROUPED_MM, x.device):
         weight = _aligned(weight, 2)
         y = grouped_mm(_aligned(x), weight.mT if transposed else weight, offs=groups.ends)
@@ -110,6 +120,11 @@ def _product(x: Tensor, weight: Tensor, groups: RowGroups, transposed: bool) -> 
 
 def _weight_gradient(dy: Tensor, x: Tensor, weight: Tensor, groups: RowGroups) -> Tensor:
     ends = groups.ends
+    if _takes_onednn(x, weight, groups):
+        dweight = dy.new_zeros(weight.shape)
+        for group, rows in groups.occupied:
+            matmul.add_weight_gradient(dweight[group], dy[rows], x[rows])
+        return dweight
     if dispatch.takes(Fast.GROUPED_MM, x.device):
         dweight = grouped_mm(_aligned(dy).T, _aligned(x), offs=ends)
         if dy.is_cuda and torch.cuda.get_device_capability(dy.device) >= (10, 0):  # it leaves empty groups unwritten

@@ -14,9 +14,11 @@ from torch import Tensor
 from anygauge.job.places import cache_folder, write_atomically
 from anygauge.kernels import dispatch
 from anygauge.kernels.dispatch import Fast
+from anygauge.kernels.spans import spans
 
 # Below this many multiplications, oneDNN's set-up for a new shape costs more than it can gain.
 MIN_ONEDNN_WORK = 2**24
+_SLAB_ROWS = 1024  # of a weight's gradient. oneDNN copies that part of `dy`, and can't add in place
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
@@ -29,6 +31,36 @@ def add_product(base: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     if _use_onednn(x, weight):
         return torch.ops.mkldnn._linear_pointwise.binary(x, base, weight, None, "add")
     return base.addmm_(x, weight.T)
+
+
+def weight_gradient(dy: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """dy [tokens, out] transposed, times x [tokens, in]. The result has x's type, or the weight's `dtype`."""
+    if _sums_in_fp32(x, dtype):
+        return torch.mm(dy.T, x, out_dtype=dtype)
+    if not _use_onednn(dy.T, x.T):
+        return dy.T @ x
+    gradient = x.new_empty((dy.shape[1], x.shape[1]))
+    for rows in spans(len(gradient), _SLAB_ROWS):
+        gradient[rows] = _onednn_product(dy.T[rows], x.T)
+    return gradient
+
+
+def add_weight_gradient(total: Tensor, dy: Tensor, x: Tensor) -> None:
+    """`total` is in fp32."""
+    if _sums_in_fp32(x, total.dtype):
+        torch.addmm(total, dy.T, x, out_dtype=total.dtype, out=total)
+    elif _use_onednn(dy.T, x.T):
+        for rows in spans(len(total), _SLAB_ROWS):
+            total[rows].add_(_onednn_product(dy.T[rows], x.T))
+    elif x.dtype == total.dtype:
+        total.addmm_(dy.T, x)
+    else:
+        total.add_(dy.T @ x)
+
+
+def prefers_onednn(x: Tensor, work: int) -> bool:
+    """For a product of this many multiplications."""
+    return work >= MIN_ONEDNN_WORK and x.dtype == torch.float32 and dispatch.allows(Fast.ONEDNN, x.device)
 
 
 @functools.cache
@@ -59,9 +91,13 @@ def _time_libraries() -> str:
     return "oneDNN" if best["oneDNN"] < 0.9 * best["MKL"] else "MKL"
 
 
+def _sums_in_fp32(x: Tensor, dtype: torch.dtype) -> bool:
+    """The tensor cores sum 16-bit products in fp32 anyway. To store that sum saves a cast and a rounding."""
+    return x.element_size() == 2 and dtype == torch.float32 and dispatch.takes(Fast.FP32_GRADIENTS, x.device)
+
+
 def _use_onednn(x: Tensor, weight: Tensor) -> bool:
-    large = x.shape[0] >= 16 and x.shape[0] * weight.numel() >= MIN_ONEDNN_WORK
-    return large and x.dtype == torch.float32 and dispatch.takes(Fast.ONEDNN, x.device)
+    return len(x) >= 16 and prefers_onednn(x, len(x) * weight.numel()) and dispatch.takes(Fast.ONEDNN, x.device)
 
 
 def _onednn_product(x: Tensor, weight: Tensor) -> Tensor:

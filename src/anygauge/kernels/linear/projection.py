@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from anygauge.kernels.linear.lora_products import LoraLayout, Saved, thin_products
+from anygauge.kernels.linear.matmul import weight_gradient
 from anygauge.kernels.linear.method import PLAIN, LinearMethod
 
 # Weight gradients that are still to be computed. A zero-bubble pipeline runs them when a rank would otherwise wait.
@@ -20,26 +21,6 @@ class Rebuild:
 
     function: Callable[[Tensor], Tensor]
     source: Tensor
-
-
-@dataclass(frozen=True)
-class LoraLayout:
-    """How the adapters of one fused projection are stacked: A is [adapters x rank, in], B is [their outputs, rank]."""
-
-    columns: tuple[tuple[int, int], ...]  # each adapter's range of the projection's output
-    rank: int
-    scale: float
-    outputs: int  # of the projection
-
-    @cached_property
-    def blocks(self) -> list[tuple[slice, slice, slice]]:
-        """For each adapter: its output columns, its rows of A and its rows of B."""
-        blocks, row = [], 0
-        for index, (start, stop) in enumerate(self.columns):
-            ranks = slice(index * self.rank, (index + 1) * self.rank)
-            blocks.append((slice(start, stop), ranks, slice(row, row + stop - start)))
-            row += stop - start
-        return blocks
 
 
 def linear(
@@ -104,10 +85,10 @@ class _Linear(torch.autograd.Function):
         dx = ctx.method.backward(dy, weight) if ctx.needs_input_grad[0] else None
         dweight = None
         if ctx.needs_input_grad[1] and ctx.later is None:
-            dweight = dy.T @ kept_input(ctx, x)
+            dweight = weight_gradient(dy, kept_input(ctx, x), weight.dtype)
         elif ctx.needs_input_grad[1]:
             (postponed, parameter), x = ctx.later, kept_input(ctx, x).detach()
-            postponed.append(lambda: add_gradient(parameter, dy.T @ x))
+            postponed.append(lambda: add_gradient(parameter, weight_gradient(dy, x, parameter.dtype)))
         dbias = dy.sum(0) if ctx.needs_input_grad[2] else None
         return dx, dweight, dbias, None, None, None
 
@@ -130,34 +111,24 @@ class _LoraLinear(torch.autograd.Function):
     ) -> Tensor:
         dropped, mask = torch.native_dropout(x, dropout, True) if dropout else (x, None)
         low = dropped @ a.T  # [tokens, adapters x rank]
-        allocate = x.new_empty if b.shape[0] == layout.outputs else x.new_zeros
-        thin_first = method.adds_inside
-        y = allocate((x.shape[0], layout.outputs)) if thin_first else method.forward(x, weight)
-        for columns, ranks, rows in layout.blocks:
-            y[:, columns].addmm_(low[:, ranks], b[rows].T, beta=0 if thin_first else 1, alpha=layout.scale)
-        if thin_first:
-            y = method.forward(x, weight, y)
-        ctx.layout, ctx.dropout, ctx.method = layout, dropout, method
+        thin = thin_products(layout, x.device)
+        if method.adds_inside:
+            update, b = thin.forward(low, b)
+            y = method.forward(x, weight, update)
+        else:
+            y, b = thin.forward(low, b, method.forward(x, weight))
+        ctx.thin, ctx.dropout, ctx.method = thin, dropout, method
         ctx.save_for_backward(keep_input(ctx, x, rebuild), weight, a, b, low, mask)
         return y if bias is None else y.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, a, b, low, mask = ctx.saved_tensors
-        dlow, db = torch.empty_like(low), torch.empty_like(b)
-        for columns, ranks, rows in ctx.layout.blocks:
-            part = dy[:, columns]
-            dlow[:, ranks].addmm_(part, b[rows], beta=0, alpha=ctx.layout.scale)
-            db[rows].addmm_(part.T, low[:, ranks], beta=0, alpha=ctx.layout.scale)
-        x = kept_input(ctx, x)
-        if mask is not None:
-            x = x * mask
-            dlow /= 1 - ctx.dropout
-        da = dlow.T @ x
-        dx = None
-        if ctx.needs_input_grad[0] and mask is None and not ctx.method.adds_inside:
-            dx = ctx.method.backward(dy, weight).addmm_(dlow, a)
-        elif ctx.needs_input_grad[0]:
-            dx = dlow @ a
-            dx = ctx.method.backward(dy, weight, dx if mask is None else dx.mul_(mask))
+        needs_dx, method = ctx.needs_input_grad[0], ctx.method
+        onto = method.backward(dy, weight) if needs_dx and not method.adds_inside else None
+        saved = Saved(kept_input(ctx, x), low, a, b, mask, ctx.dropout)
+        dx, da, db = ctx.thin.backward(dy, saved, needs_dx, onto)
+        del saved  # a rebuilt input need not outlive the thin products
+        if needs_dx and method.adds_inside:
+            dx = method.backward(dy, weight, dx)
         return dx, None, None, da, db, None, None, None, None

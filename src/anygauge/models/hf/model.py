@@ -126,8 +126,8 @@ class HFModel(LanguageModel):
         """The miniature had fewer heads than this model, and a shorter window."""
         cases, text = list[Case](), self.hf_config.get_text_config().to_dict()
         if "fused_head" in self.supports:
-            rows, columns = self.inner.get_output_embeddings().weight.shape
-            cases += [CrossEntropyCase(rows, self.config.logit_softcap), ProductCase(rows, columns)]
+            rows, columns = (head := self.inner.get_output_embeddings().weight).shape
+            cases += [CrossEntropyCase(rows, self.config.logit_softcap), ProductCase(rows, columns, head.requires_grad)]
         for call in sorted(self._findings.calls, key=repr) if "packing" in self.supports else ():
             heads = text.get("num_attention_heads") or max(1, self.config.hidden // call.sizes[0])
             kv_heads = (text.get("num_key_value_heads") or 1) if call.grouped else heads

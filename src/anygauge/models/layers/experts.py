@@ -11,7 +11,7 @@ from anygauge.job.errors import InputError
 from anygauge.kernels.cases.case import Case
 from anygauge.kernels.cases.dense import ActivationCase
 from anygauge.kernels.cases.experts import GroupedProductCase
-from anygauge.kernels.cases.products import cases_of_storage
+from anygauge.kernels.cases.products import ProductCase, cases_of_storage
 from anygauge.kernels.linear.grouped_linear import RowGroups, grouped_linear
 from anygauge.kernels.linear.projection import Rebuild
 from anygauge.models.config import ModelConfig
@@ -131,6 +131,7 @@ class Stack(Matrix):
         groups = self._group.part(self._experts)[1]
         cases = cases_of_storage(self.method, self.inputs)
         cases.append(GroupedProductCase(groups, self.outputs, self.inputs, self.weight.requires_grad))
+        cases.append(ProductCase(self.outputs, self.inputs, self.weight.requires_grad))  # of one expert, on a CPU
         if self.bias is not None:
             cases.append(GroupedProductCase(groups, self.outputs, 1, self.bias.requires_grad))
         if self._adapted:

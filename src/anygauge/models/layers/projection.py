@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from anygauge.kernels.cases.case import Case
-from anygauge.kernels.cases.products import cases_of_products
+from anygauge.kernels.cases.products import LoraCase, cases_of_products
 from anygauge.kernels.linear.fp8 import Fp8
 from anygauge.kernels.linear.fp8_linear import fp8_linear
+from anygauge.kernels.linear.lora_products import LoraLayout
 from anygauge.kernels.linear.method import PLAIN, LinearMethod
-from anygauge.kernels.linear.projection import LoraLayout, Postponed, Rebuild, linear, lora_linear
+from anygauge.kernels.linear.projection import Postponed, Rebuild, linear, lora_linear
 from anygauge.models.layers.pieces import ZEROS, copied, own_rows
 from anygauge.parallel import tensor
 from anygauge.parallel.mesh import Mesh
@@ -126,7 +127,9 @@ class Projection(Matrix):
         return {f"{name}.{end}": Sections(tuple(map(int, rows))) for name, rows in self.widths.items() for end in ends}
 
     def cases(self) -> list[Case]:
-        return cases_of_products(self.method, len(self.weight), self.weight.shape[1], self.weight.requires_grad)
+        outputs, inputs = self.weight.shape
+        thin = [LoraCase(self.lora, inputs, self.dropout, not self.method.adds_inside)] if self.lora else []
+        return [*cases_of_products(self.method, outputs, inputs, self.weight.requires_grad), *thin]
 
     def _multiply(self, x: Tensor, bias: Tensor | None, rebuild: Rebuild | None, method: LinearMethod) -> Tensor:
         postponed = tensor.while_summing(x) if self.postponed is None else self.postponed

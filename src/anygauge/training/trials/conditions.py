@@ -15,7 +15,7 @@ from anygauge.devices.out_of_memory import ALLOCATOR_VARIABLES
 from anygauge.kernels.attention import flash
 from anygauge.kernels.linear.matmul import cpu_library
 
-_AMPERE, _HOPPER = (8, 0), (9, 0)
+_AMPERE = (8, 0)
 
 
 def triton(compute: Compute) -> str | None:
@@ -37,8 +37,8 @@ def triton_products(compute: Compute) -> str | None:
     return triton(compute) or _older_than(compute, _AMPERE)
 
 
-def softcap_attention(compute: Compute) -> str | None:
-    """In fp32 its products would use no tensor cores either."""
+def triton_tensor_cores(compute: Compute) -> str | None:
+    """In fp32 the products would use no tensor cores either."""
     return triton_products(compute) or _needs_16_bits(compute)
 
 
@@ -68,10 +68,6 @@ def cudnn_attention(compute: Compute) -> str | None:
     return _not_for(compute, nvidia) or _older_than(compute, _AMPERE) or _needs_16_bits(compute)
 
 
-def cudnn_is_slower(compute: Compute) -> str | None:
-    return "flash attention is faster before Hopper" if _older_than(compute, _HOPPER) else None
-
-
 def efficient_attention(compute: Compute) -> str | None:
     """ROCm's takes neither a window nor several examples."""
     return _not_for(compute, nvidia_capability(compute.device) is not None)
@@ -89,6 +85,10 @@ def blocked_mm(compute: Compute) -> str | None:
     if problem := _not_for(compute, nvidia_capability(compute.device) is not None):
         return problem
     return _needs_16_bits(compute) if _older_than(compute, _AMPERE) else "Triton can use this card's tensor cores"
+
+
+def fp32_gradients(compute: Compute) -> str | None:
+    return _not_for(compute, nvidia_capability(compute.device) is not None) or _needs_16_bits(compute)
 
 
 def bitsandbytes(compute: Compute) -> str | None:

@@ -26,6 +26,7 @@ class Decision:
     on: list[Fast] = field(default_factory=list)
     off: list[Fast] = field(default_factory=list)  # those that the job has a use for, and does not take
     failures: dict[Fast, str] = field(default_factory=dict)  # of those, the ones that failed a trial, and how
+    slower: dict[Fast, float] = field(default_factory=dict)  # and the ones that lost to a rival, and by what factor
 
 
 def needs_own_process(device: torch.device) -> bool:
@@ -47,7 +48,10 @@ class Judge:
         self._worker = Worker(compute.device, _EXACT_FP32) if needs_own_process(compute.device) else None
 
     def decide(self, cases: Sequence[Case], world: World, earlier: Decision) -> Decision:
-        """A path is on only if it passed on every rank that has a use for it. A resumed run keeps to `earlier`."""
+        """A path is on only if it passed on every rank that has a use for it, and beat its rivals over all of them.
+
+        A resumed run keeps to `earlier`, whatever is faster now.
+        """
         decision, served = Decision(), {name: set[Case]() for name in TABLE}
         usable = {name: self.obstacle(path, name in earlier.on) is None for name, path in self._relevant(cases).items()}
         everyones = world.gather(usable)
@@ -67,6 +71,9 @@ class Judge:
                 where = f"on rank {failed[0]}, " * (len(failed) < world.size)
                 decision.failures[name] = where + ranks[failed[0]].reason
                 decision.off.append(name)
+            elif name not in earlier.on and (lag := slowdown(ranks)):
+                decision.slower[name] = lag
+                decision.off.append(name)
             elif any(verdict.status == "ok" for verdict in ranks):
                 decision.on.append(name)
         return decision
@@ -85,8 +92,9 @@ class Judge:
     ) -> dict[Case, Verdict]:
         """Up to the first failure."""
         beside, verdicts = tuple(accepted) if path.whole_step else path.needs, {}
+        rivals = None if path.rivals is None else tuple(each for each in path.rivals if each in accepted)
         for case in cases:
-            verdicts[case] = self._verdict(Trial(path.name, case, self._bench, beside, timed))
+            verdicts[case] = self._verdict(Trial(path.name, case, self._bench, beside, timed, rivals))
             if verdicts[case].status == "fallback":
                 break
         return verdicts
@@ -103,7 +111,7 @@ class Judge:
 
     def _verdict(self, trial: Trial) -> Verdict:
         bench = trial.bench
-        key = repr((trial.path, trial.case, trial.beside, bench.dtype, bench.trained_dtype, bench.tokens))
+        key = repr((trial.path, trial.case, trial.beside, trial.rivals, bench.dtype, bench.trained_dtype, bench.tokens))
         if not trial.timed and (known := self._verdicts.find(key)):
             return known
         if self._worker and not self._new:
@@ -120,6 +128,16 @@ def overall(verdicts: list[Verdict]) -> Verdict:
     passed = [each for each in verdicts if each.status == "ok"]
     if not passed or verdicts[-1].status == "fallback":
         return verdicts[-1] if verdicts else Verdict("absent")
-    times = [each.seconds for each in passed if each.seconds]
-    seconds = (math.fsum(fast for fast, _ in times), math.fsum(plain for _, plain in times)) if times else None
-    return replace(passed[0], error=max(each.error or 0.0 for each in passed), seconds=seconds)
+    seconds, contest = _sums([each.seconds for each in passed]), _sums([each.contest for each in passed])
+    return replace(passed[0], error=max(each.error or 0.0 for each in passed), seconds=seconds, contest=contest)
+
+
+def slowdown(verdicts: Sequence[Verdict]) -> float | None:
+    """A path's time over its rivals', if it took longer."""
+    own, others = _sums([each.contest for each in verdicts]) or (0.0, 0.0)
+    return own / others if own > others else None
+
+
+def _sums(times: Sequence[tuple[float, float] | None]) -> tuple[float, float] | None:
+    known = [each for each in times if each]
+    return (math.fsum(first for first, _ in known), math.fsum(second for _, second in known)) if known else None

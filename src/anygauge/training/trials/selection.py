@@ -116,7 +116,8 @@ def describe(decision: Decision, job: Job, compute: Compute) -> str:
     if job.parallel.kernels == "plain":
         return "none, as parallel.kernels is plain"
     problem = kind_of(compute.device).triton and conditions.triton_problem()
-    return (", ".join(decision.on) or "none") + (f" ({problem})" if problem else "")
+    slower = "".join(f"; not {name}, which took {lag:.2f}x as long" for name, lag in decision.slower.items())
+    return (", ".join(decision.on) or "none") + (f" ({problem})" if problem else "") + slower
 
 
 def _basis(job: Job, compute: Compute) -> dict[str, str]:

@@ -28,6 +28,7 @@ class FastPath:
     needs: tuple[Fast, ...] = ()  # it runs only together with these
     second_to: Fast | None = None  # a better path, which leaves this one only the cases that it can't take
     slower: Condition | None = None  # why a new run should not take it, although it works
+    rivals: tuple[Fast, ...] | None = None  # a new run takes it only if it beats these, or else the plain path
     whole_step: bool = False  # it is tried, like its reference, on all the paths accepted before it
     setup: Callable[[torch.device], AbstractContextManager[object]] | None = None  # for a switch inside PyTorch
 
@@ -43,17 +44,19 @@ TABLE = {path.name: path for path in (
     FastPath(Fast.CROSS_ENTROPY, dense.CrossEntropyCase, conditions.triton),
     FastPath(Fast.FLASH, attention.PackedAttentionCase, conditions.flash_attention),
     FastPath(Fast.LATER_FLASH, attention.PackedAttentionCase, conditions.later_flash, needs=(Fast.FLASH,),
-             setup=flash.using_later_version),
+             rivals=(Fast.FLASH,), setup=flash.using_later_version),
     FastPath(Fast.EFFICIENT, attention.PackedAttentionCase, conditions.efficient_attention, second_to=Fast.FLASH),
-    FastPath(Fast.CUDNN, attention.BatchedAttentionCase, conditions.cudnn_attention, slower=conditions.cudnn_is_slower),
+    FastPath(Fast.CUDNN, attention.BatchedAttentionCase, conditions.cudnn_attention,
+             rivals=(Fast.FLASH, Fast.LATER_FLASH, Fast.EFFICIENT)),
     FastPath(Fast.RING_FLASH, attention.RingAttentionCase, conditions.flash_attention),
-    FastPath(Fast.SOFTCAP_ATTENTION, attention.SoftcapAttentionCase, conditions.softcap_attention),
+    FastPath(Fast.SOFTCAP_ATTENTION, attention.SoftcapAttentionCase, conditions.triton_tensor_cores),
     FastPath(Fast.SPARSE_ATTENTION, attention.SparseAttentionCase, conditions.triton_products),
     FastPath(Fast.INDEXER, attention.IndexerCase, conditions.triton_products),
     FastPath(Fast.INDEXER_LOSS, attention.IndexerLossCase, conditions.triton_products, needs=(Fast.SPARSE_ATTENTION,)),
     FastPath(Fast.GROUPED_MM, experts.GroupedProductCase, conditions.grouped_mm),
     FastPath(Fast.TRITON_GROUPED_MM, experts.GroupedProductCase, conditions.triton, second_to=Fast.GROUPED_MM),
-    FastPath(Fast.BLOCKED_MM, experts.GroupedProductCase, conditions.blocked_mm, second_to=Fast.TRITON_GROUPED_MM),
+    FastPath(Fast.BLOCKED_MM, experts.GroupedProductCase, conditions.blocked_mm, second_to=Fast.TRITON_GROUPED_MM,
+             rivals=()),
     FastPath(Fast.PERMUTATION, experts.PermutationCase, conditions.triton),
     FastPath(Fast.CONVOLUTION, recurrent.ConvolvedCase, conditions.triton),  # type: ignore[type-abstract]
     FastPath(Fast.SCAN, recurrent.ScanCase, conditions.triton_products),
@@ -63,6 +66,8 @@ TABLE = {path.name: path for path in (
     FastPath(Fast.FP8_MATMUL, products.Fp8ProductCase, conditions.fp8_matmul),
     FastPath(Fast.NF4, products.Nf4Case, conditions.bitsandbytes),
     FastPath(Fast.MXFP4, products.Mxfp4Case, conditions.triton),
+    FastPath(Fast.LORA, products.LoraCase, conditions.triton_tensor_cores, rivals=()),
+    FastPath(Fast.FP32_GRADIENTS, products.ProductCase, conditions.fp32_gradients),
     FastPath(Fast.ONEDNN, products.ProductCase, conditions.onednn, slower=conditions.onednn_is_slower),
     FastPath(Fast.FUSED_ADAMW, step_cases.AdamWCase, conditions.fused_adamw),
     FastPath(Fast.CUDA_GRAPHS, step_cases.ReplayCase, conditions.cuda_graphs, needs=(Fast.FUSED_ADAMW,),

@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import torch
@@ -18,6 +18,7 @@ from anygauge.training.trials.table import TABLE, switched_on
 Status = Literal["ok", "fallback", "absent"]
 
 _RUNS = 3  # a race need not show the first time
+_TURNS, _CALLS = 5, 3  # of each rival, and in each turn. Queued calls hide the host's time, as a step does
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Verdict:
     reason: str = ""
     error: float | None = None  # None where nothing was compared, or a value was not finite
     seconds: tuple[float, float] | None = None  # on the fast path and on the plain one, if they were timed
+    contest: tuple[float, float] | None = None  # seconds on this path and on its rivals, if it has any
     lasting: bool = True  # false if it says more about this moment than about the device
 
     @classmethod
@@ -41,6 +43,7 @@ class Trial:
     bench: Bench
     beside: tuple[Fast, ...] = ()  # other paths that are on
     timed: bool = False
+    rivals: tuple[Fast, ...] | None = None  # the paths to time it against, of which there may be none
 
     def run(self) -> Verdict:
         try:
@@ -73,10 +76,23 @@ class Trial:
             if math.isinf(error):
                 return Verdict("fallback", f"{what} is not finite, or has another shape")
             return Verdict("fallback", f"{what} is off by {error:.1e}, over the limit of {tolerance:.1e}", error)
+        verdict = Verdict("ok", error=error, contest=self._contest(fast))
         if not self.timed:
-            return Verdict("ok", error=error)
+            return verdict
         with switched_on(plain_paths, device):
-            return Verdict("ok", error=error, seconds=(fast_seconds, _seconds(fast, device)))
+            return replace(verdict, seconds=(fast_seconds, _seconds(fast, device)))
+
+    def _contest(self, run: CaseRun) -> tuple[float, float] | None:
+        """By turns, so that a change in the device's clock or load hits both alike."""
+        if self.rivals is None:
+            return None
+
+        def seconds(paths: tuple[Fast, ...]) -> float:
+            with switched_on(paths, self.bench.device):
+                return _seconds(run, self.bench.device, 1, _CALLS)
+
+        turns = [(seconds((self.path, *self.beside)), seconds(self.rivals)) for _ in range(_TURNS)]
+        return min(own for own, _ in turns), min(other for _, other in turns)
 
     def _prepared(self, in_fp32: bool = False) -> CaseRun:
         with switched_on((), self.bench.device):
@@ -107,12 +123,14 @@ def _errors(found: Results, expected: Results) -> tuple[float, ...]:
     )
 
 
-def _seconds(run: CaseRun, device: torch.device) -> float:
+def _seconds(run: CaseRun, device: torch.device, tries: int = _RUNS, calls: int = 1) -> float:
+    """Of one call, in the best try."""
     best, module = math.inf, torch.get_device_module(device)
-    for _ in range(_RUNS):
+    for _ in range(tries):
         module.synchronize()
         started = time.perf_counter()
-        run()
+        for _ in range(calls):
+            run()
         module.synchronize()
         best = min(best, time.perf_counter() - started)
-    return best
+    return best / calls

@@ -37,7 +37,7 @@ class Verdicts:
         with suppress(OSError):  # a read-only cache costs only time
             if verdict.lasting:
                 self._folder.mkdir(parents=True, exist_ok=True)
-                text = json.dumps({"reason": verdict.reason, "error": verdict.error})
+                text = json.dumps({"reason": verdict.reason, "error": verdict.error, "contest": verdict.contest})
                 write_atomically(self._file(key, verdict.status), text)
 
     def _file(self, key: str, status: str) -> Path:
