@@ -30,6 +30,7 @@ JOBS = {
     "DPO, LoRA": ("qwen3-moe", ["data.mode=pairs", "lora.rank=3"]),
     "Qwen3-MoE": ("qwen3-moe", ["train.balance_loss_weight=0.1"]),
     "DeepSeek-V3": ("deepseek-v3", BALANCED),
+    "forced routing": ("deepseek-v3", [*BALANCED, "train.forced_routing=true", "train.mtp_weight=0.3"]),
     "DeepSeek-V3.2": ("deepseek-v32", [*BALANCED, "train.mtp_weight=0.3"]),
     "V3.2, warm-up": ("deepseek-v32", ["train.indexer=warmup"]),
     "V3.2, LoRA": ("deepseek-v32", ["lora.rank=3", "lora.extra_modules=gate", "train.balance_loss_weight=0.1"]),
@@ -54,6 +55,7 @@ MEASURES = {
     "DPO, LoRA": (*REWARDS, *LOADS),
     "Qwen3-MoE": ("balance_loss", *LOADS),
     "DeepSeek-V3": ("balance_loss", *LOADS),
+    "forced routing": ("balance_loss", "mtp_loss", *LOADS),
     "DeepSeek-V3.2": ("balance_loss", "indexer_loss", "mtp_loss", *LOADS),
     "V3.2, warm-up": ("indexer_loss", *LOADS),
     "V3.2, LoRA": ("balance_loss", *LOADS),
@@ -209,6 +211,7 @@ def test_particular_layouts(check, name, layout):
 
 
 NEWER = [name for name, (family, _) in JOBS.items() if family.startswith(("deepseek", "qwen3-moe", "mamba2"))]
+NEWER.remove("forced routing")
 
 
 @pytest.mark.parametrize(
@@ -220,6 +223,8 @@ NEWER = [name for name, (family, _) in JOBS.items() if family.startswith(("deeps
         ("DeepSeek-V3.2", {"shard": 2, "pipeline": 2, "pipeline_schedule": "zero_bubble", "expert": 2}),
         thorough("DeepSeek-V3", {"shard": 2, "ring": 2, "expert": 2, "sharding": "full", "recompute": "full"}),
         ("DeepSeek-V3", {"tensor": 2, "recompute": "selective", "offload_activations": True}),
+        ("forced routing", {"tensor": 2, "sequence": True, "ring": 2, "expert": 4, "recompute": "full"}),
+        thorough("forced routing", {"shard": 2, "pipeline": 2, "expert": 2}),
         ("V3.2, warm-up", {"pipeline": 2, "ring": 2}),
         thorough("V3.2, LoRA", {"tensor": 2, "shard": 2, "expert": 2, "sharding": "full"}),
         ("Qwen3-MoE", {"replicate": 2, "ulysses": 2, "expert": 2, "offload_optimizer": True}),

@@ -33,7 +33,7 @@ def inputs_of(job):
         ("--vocab-file vocab.txt", "pretrain_bert.py"),
         ("--bert-no-binary-head", "BERT or T5"),
         ("--img-h 224 --img-w 224 --patch-dim 16", "sees images"),
-        ("--num-experts 4 --fix-router", "forced routing"),
+        ("--num-experts 4 --moe-router-force-biased 0.5", "an uneven load"),
         ("--mtp-num-layers 1", "nearest family with such options is glm4_moe"),
         ("--enable-dsa-indexer", "only with multi_latent_attention"),
         (f"{LLAMA} {LATENT} --q-lora-rank 8 --enable-dsa-indexer --index-topk-freq 4", "several layers share"),
@@ -131,6 +131,14 @@ def test_some_kinds_of_balancing_fix_the_routers_weights(kind, top, scoring):
     family = spec(job).family
     assert (family.scoring_func, family.norm_topk_prob, family.routed_scaling_factor) == (scoring, False, 1)
     assert job.train.sinkhorn_routing == (kind == "sinkhorn")
+
+
+@pytest.mark.parametrize("flag", ["fix-router", "moe-router-force-load-balancing"])
+def test_forced_routing_says_how_it_differs(flag):
+    job = flags(f"{EXPERTS} --{flag} --moe-router-load-balancing-type sinkhorn")
+    assert job.train.forced_routing and not job.train.sinkhorn_routing
+    assert any(flag.replace("-", "_") in each and "the loss" in each for each in job.origin.changes)
+    assert flags(f"--{flag}").train == flags("").train
 
 
 def test_muon_and_the_tables_rates_have_megatrons_defaults():

@@ -1,4 +1,6 @@
-"""z-losses, Sinkhorn routing and Megatron's kinds of expert, against formulae on transformers' models."""
+"""z-losses, other ways to route and Megatron's kinds of expert, against formulae on transformers' models."""
+
+import itertools
 
 import pytest
 import support
@@ -118,9 +120,39 @@ def test_evaluation_routes_without_sinkhorn(model_folder):
     assert_near(support.our_logits(ours, examples), support.reference_logits(theirs, examples))
 
 
+def route_in_turn(gate, _, output):
+    logits, turns = output[0], itertools.cycle(range(8))
+    chosen = torch.tensor([[next(turns), next(turns)] for _ in logits])
+    weights = logits.softmax(1).gather(1, chosen)
+    return logits, weights / weights.sum(1, keepdim=True), chosen
+
+
+def test_forced_routing_has_the_logits_and_gradients_of_its_formula(model_folder):
+    examples, theirs = support.random_examples([9, 41, 2]), support.reference_model("qwen3-moe")
+    ours = load_ours(model_folder("qwen3-moe"), train={"forced_routing": True})
+    for layer in theirs.model.layers:
+        layer.mlp.gate.register_forward_hook(route_in_turn)
+    assert_near(support.our_logits(ours, examples), support.reference_logits(theirs, examples))
+    support.accumulate_gradients(ours, [pack(examples)])
+    counts = [trained.sum() for _, trained in examples]
+    losses = (support.reference_loss(theirs, [each]) * count for each, count in zip(examples, counts, strict=True))
+    (sum(losses) / sum(counts)).backward()
+    assert_near(our_gradients(ours), support.reference_gradients(theirs))
+
+
+def test_a_forced_run_has_an_even_load_and_says_that_it_learns_no_routing(tmp_path):
+    settings = ["data.train=mock", "data.seq_len=32", "train.steps=2", "train.batch_size=2", "launch.device=cpu"]
+    arguments = ["train", "tiny_deepseek_v3.pretrain", *settings, "train.forced_routing=true", f"output={tmp_path}/run"]
+    assert "learns no routing" in " ".join(support.command(*arguments).output.split())
+    assert series(tmp_path / "run", "expert_load_max") == series(tmp_path / "run", "expert_load_min") == [(2, 1)]
+
+
 @pytest.mark.parametrize(
     ("family", "settings", "message"),
     [
+        ("llama", ["train.forced_routing=true"], "no experts"),
+        ("qwen3-moe", ["train.forced_routing=true", "train.sinkhorn_routing=true"], "forced_routing chooses"),
+        ("qwen3-moe", ["train.forced_routing=true", "PAIRS"], "train.forced_routing .* DPO"),
         ("llama", ["train.router_z_loss_weight=0.1"], "no experts"),
         ("llama", ["train.sinkhorn_routing=true"], "no experts"),
         ("deepseek-v3", ["train.sinkhorn_routing=true"], "groups of experts"),

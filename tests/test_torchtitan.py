@@ -348,13 +348,18 @@ def test_the_float8_converter_becomes_the_precision():
 
 def test_all_that_is_lacking_is_refused_at_once():
     flags = """--model.name llama4 --model.converters quantize.grouped_mm.float8 --optimizer.name Muon
-    --debug.moe_force_load_balance --checkpoint.enable --checkpoint.initial_load_path /dcp --training.setps 3
+    --checkpoint.enable --checkpoint.initial_load_path /dcp --training.setps 3
     --fault_tolerance.enable --fault_tolerance.group_size 2 --fault_tolerance.semi_sync_method diloco
     --training.dataset pile --training.seq_len long"""
     result = CliRunner().invoke(app, ["train", "--dialect", "torchtitan", *flags.split()], catch_exceptions=False)
     assert result.exit_code == 2
-    for named in ("llama4", "float8", "Muon", "pile", "forced routing", "/dcp", "DiLoCo", "training.steps?", "=long"):
+    for named in ("llama4", "float8", "Muon", "pile", "/dcp", "DiLoCo", "training.steps?", "=long"):
         assert named in result.stderr, named
+
+
+def test_forced_routing_says_how_it_differs():
+    flags = "--model.name deepseek_v3 --debug.moe_force_load_balance"
+    assert job_of(flags).train.forced_routing and verdicts(flags)["debug.moe_force_load_balance"].kind == "changed"
 
 
 def test_a_lack_matters_only_where_it_is_switched_on():

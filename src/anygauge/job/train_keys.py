@@ -97,6 +97,8 @@ class TrainSection(Section):
     """The weight of a per-example balancing loss. Default: 0.001 for new weights with no such bias, else 0."""
     sinkhorn_routing: bool = False
     """In training, choose experts by [Sinkhorn's balancing](experts.md#sinkhorn-routing) of each example's tokens."""
+    forced_routing: bool = False
+    """For measuring speed: [tokens take the experts in turn](experts.md#forced-routing), and no routing is learned."""
     indexer: Literal["sparse", "warmup", "frozen"] = "sparse"
     """How sparse attention's indexer learns: beside the model, alone under dense attention, or not at all."""
     dpo_beta: PositiveFloat = 0.1

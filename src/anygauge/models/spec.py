@@ -1,6 +1,6 @@
 """A job's model before it has weights: everything that can be known, and checked, without loading them."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -23,7 +23,10 @@ from anygauge.models.families.config_file import (
 )
 from anygauge.models.hf.family import HFFamily
 from anygauge.models.language_model import COMPARED, Feature, LanguageModel
+from anygauge.models.layers.forced_router import FORCED_NOTE, ForcedRouting
 from anygauge.models.layers.mla import train_indexers
+from anygauge.models.layers.moe import with_routing
+from anygauge.models.layers.router import Routing
 from anygauge.models.lora import apply_lora, check_names, experts_of_peft, train_token_rows, unties_head
 from anygauge.models.low_precision import hold_frozen, multiply_in_fp8
 from anygauge.models.objective import Objective
@@ -63,6 +66,7 @@ class ModelSpec:
     head_follows: bool = False  # a tied head stays so, although LoRA's job trains the embedding
     is_reward_model: bool = False
     shares_prompts: bool = False
+    routing: Callable[..., Routing] | None = None  # in place of the family's own
 
     @classmethod
     def find(cls, model: ModelSection, lora: LoraSection | None, of_first_release: bool = False) -> Self:
@@ -191,6 +195,8 @@ class ModelSpec:
             self.adapter.check_trainable()
         fp8 = train.precision == "fp8"
         spec = replace(self, objective=objective, has_predictors=objective.mtp_weight > 0, fp8=fp8)
+        if train.forced_routing:
+            spec = replace(spec, routing=ForcedRouting, notes=(*spec.notes, FORCED_NOTE))
         if train.method == "reward":
             spec = spec.as_reward_model()
         elif self.is_reward_model:
@@ -226,6 +232,7 @@ class ModelSpec:
         config = replace(self.family.architecture(), predictors=self.family.predictors() if self.has_predictors else ())
         config = replace(config, is_reward_model=self.is_reward_model, shares_prompts=self.shares_prompts)
         config = replace(config, tied=False) if self.is_reward_model else config
+        config = with_routing(config, self.routing) if self.routing else config
         return self.adapter.with_its_pairs(config) if self.adapter else config
 
     @property

@@ -8,6 +8,14 @@ from anygauge.dialects.megatron.layer_patterns import listed
 from anygauge.dialects.reading import Reading
 from anygauge.dialects.rules import Renamed, into, plain, table
 
+# How each differs from ours.
+_FORCING = {
+    "fix_router": "tokens take the experts in turn, each with the router's weight. MindSpeed gives a weight of 0 to "
+    "those that the router would not have chosen, so the work is the same and the loss is not",
+    "moe_router_force_load_balancing": "tokens take the experts in turn, each with the router's weight. Megatron draws "
+    "both at random, so its load is even only on average, and the loss differs",
+}
+
 KEYS = table(
     {
         "num_experts": into("model.overrides.num_experts", NonNegativeInt),
@@ -34,6 +42,7 @@ KEYS = table(
         "moe_aux_loss_coeff": into("train.balance_loss_weight", NonNegativeFloat, 0.0),
         "moe_z_loss_coeff": into("train.router_z_loss_weight", NonNegativeFloat, 0.0),
         "seq_aux": into("train.balance_loss_weight", bool, False),
+        **dict.fromkeys(_FORCING, into("train.forced_routing", bool, False)),
         "multi_latent_attention": into("model.source", bool, False),
         "multi_head_latent_attention": Renamed("multi_latent_attention"),
         "q_lora_rank": into("model.overrides.q_lora_rank", NonNegativeInt, 0),
@@ -71,13 +80,17 @@ def translate_balancing(reading: Reading) -> None:
     if reading["mtp_num_layers"]:
         reading.settings["train.mtp_weight"] = reading["mtp_loss_scaling_factor"]
     if not reading["num_experts"]:
-        return reading.pass_over("the model has no experts", *(key for key in KEYS if key.startswith("moe_")))
+        return reading.pass_over("the model has no experts", "fix_router", *(key for key in KEYS if key[:4] == "moe_"))
     pool = reading.choose("moe_router_load_balancing_type", _BALANCING)
     weight = reading["moe_aux_loss_coeff"] if pool else 0.0
     rate = reading["moe_router_bias_update_rate"] if reading["moe_router_enable_expert_bias"] else 0.0
     reading.settings |= {"train.balance_loss_weight": weight, "train.balance_bias_rate": rate}
     reading.settings["train.router_z_loss_weight"] = reading["moe_z_loss_coeff"] or None
-    if reading["moe_router_load_balancing_type"] == "sinkhorn":
+    if forcing := [key for key in _FORCING if reading[key]]:
+        reading.settings["train.forced_routing"] = True
+        for key in forcing:
+            reading.change(key, _FORCING[key])
+    elif reading["moe_router_load_balancing_type"] == "sinkhorn":
         reading.settings["train.sinkhorn_routing"] = True
         if reading["micro_batch_size"] != 1 or reading["sequence_parallel"] or reading["context_parallel_size"] > 1:
             reading.change("moe_router_load_balancing_type", "it balances each example, not each rank's micro-batch")

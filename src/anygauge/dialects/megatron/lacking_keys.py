@@ -59,7 +59,7 @@ LACKING = table(
     refused("DeepSpeed's mixture of experts", "moe_model_type", "megatron_moe"),
     refused("noise in the router", "moe_input_jitter_eps noisy_gate_policy"),
     refused("this loss on the router", "moe_device_level_aux_loss_coeff moe_comm_aux_loss_coeff"),
-    refused("forced routing, which only benchmarks use,", "fix_router moe_router_force_*"),
+    refused("forcing an uneven load on the experts", "moe_router_force_biased"),
     refused("this kind of routing", "moe_use_sinkhorn moe_router_topk_limited_devices moe_enable_routing_replay"),
     refused("making experts from a dense model", "moe_use_upcycling"),
     refused("this kind of multi-token prediction", "mtp_use_repeated_layer mtp_detach_heads mtp_hsm"),

@@ -164,7 +164,7 @@ KEYS = table(
     _MAPPED,
     _OF_PYTHON_CONFIGS,
     {other: Renamed(usual) for other, usual in (_OLDER_NAMES | _NEWER_NAMES).items()},
-    refused("forced routing", "debug.moe_force_load_balance"),
+    {"debug.moe_force_load_balance": into("train.forced_routing", bool, False)},
     refused("LocalSGD or DiLoCo", "fault_tolerance.semi_sync_method"),
     refused("a seed checkpoint, which no layout needs here,", "checkpoint.create_seed_checkpoint"),
     changed("no code is imported, so whatever it alters is not altered", "experimental.custom_import"),

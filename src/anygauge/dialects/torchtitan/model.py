@@ -43,6 +43,7 @@ def read_model(reading: Reading) -> Flavour | None:
     reading.settings["model.overrides"] = config | _predictors(reading)
     _read_converters(reading)
     _read_balancing(reading, flavour)
+    _read_forcing(reading, flavour)
     if flavour and flavour.preset == "deepseek_v3":
         reading.change("the two latent norms", "their epsilon is the published model's 1e-6, not 1e-5")
     return flavour
@@ -130,15 +131,22 @@ def _read_converters(reading: Reading) -> None:
         reading.pass_over("the kernels are our own", "model.converters")
 
 
+def _read_forcing(reading: Reading, flavour: Flavour | None) -> None:
+    if flavour and not flavour.has_experts:
+        reading.pass_over("this model has no experts", "debug.moe_force_load_balance")
+    elif reading["debug.moe_force_load_balance"]:
+        reading.settings["train.forced_routing"] = True
+        reading.change(
+            "debug.moe_force_load_balance",
+            "the experts' turns start again with each example, where torchtitan's run through a rank's micro-batch",
+        )
+
+
 def _read_balancing(reading: Reading, flavour: Flavour | None) -> None:
-    if flavour is None:
+    if flavour is None or not flavour.has_experts or flavour.preset == "gpt":
         return
     lora = any(key.startswith("lora") for key in reading.around.overrides)
-    if not flavour.has_experts:
-        reading.pass_over("this model has no experts", "debug.moe_force_load_balance")
-    elif flavour.preset == "gpt":
-        return
-    elif _is_later(reading) and not flavour.is_deepseek and not reading.overridden("train.balance_loss_weight"):
+    if _is_later(reading) and not flavour.is_deepseek and not reading.overridden("train.balance_loss_weight"):
         why = "torchtitan balances its experts by a bias, which this model lacks here"
         reading.refuse("model.name", f"{why}. Set train.balance_loss_weight, to 0.001 for a loss in its place, or to 0")
     elif not flavour.is_deepseek:  # torchtitan gives Qwen3's routers a bias, and never moves it

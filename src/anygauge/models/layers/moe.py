@@ -16,12 +16,12 @@ from anygauge.kernels.cases.case import Case
 from anygauge.kernels.cases.experts import PermutationCase
 from anygauge.kernels.linear.projection import Rebuild
 from anygauge.kernels.permutation import Permutation
-from anygauge.models.config import InitStyle, ModelConfig, SublayerConfig
+from anygauge.models.config import InitStyle, Layer, ModelConfig, SublayerConfig
 from anygauge.models.layers.context import Context
 from anygauge.models.layers.costs import Exchange, Footprint, Setting, others, tensor_exit
 from anygauge.models.layers.experts import Experts, stacks_of
 from anygauge.models.layers.mlp import MLPConfig
-from anygauge.models.layers.router import Router, Routing, count_keys
+from anygauge.models.layers.router import Routing, count_keys
 from anygauge.parallel import tensor
 from anygauge.parallel.experts import Dispatch
 from anygauge.parallel.layout import Layout
@@ -126,6 +126,22 @@ class MoEConfig(SublayerConfig):
         return setting.gradient_of("experts.down") * setting.layout.uses_fsdp
 
 
+def with_routing(config: ModelConfig, kind: Callable[..., Routing]) -> ModelConfig:
+    """With another kind of router in every mixture. `kind` takes the fields of the family's own `Routing`."""
+
+    def rerouted(layer: Layer) -> Layer:
+        return tuple(
+            replace(each, config=replace(each.config, routing=kind(**vars(each.config.routing))))
+            if isinstance(each.config, MoEConfig)
+            else each
+            for each in layer
+        )
+
+    return replace(
+        config, layers=tuple(map(rerouted, config.layers)), predictors=tuple(map(rerouted, config.predictors))
+    )
+
+
 def _of_shared(setting: Setting) -> Setting:
     learning = {name.removeprefix("shared."): size for name, size in setting.learning.items()}
     return replace(setting, learning=learning)
@@ -139,7 +155,7 @@ class MoE(PlacedModule):
     def __init__(self, layer: str, sizes: MoEConfig, config: ModelConfig, mesh: Mesh) -> None:
         super().__init__()
         self.mesh, self.legs = mesh, sizes.legs(mesh.layout)
-        self.router = Router(layer, f"{layer}.{sizes.router_name}", sizes.routing, config, mesh)
+        self.router = sizes.routing.build(layer, f"{layer}.{sizes.router_name}", config, mesh)
         self.experts = Experts(layer, sizes.expert, sizes.routed_width(config.hidden), config, mesh)
         self.shared = sizes.shared.build(layer, config, mesh) if sizes.shared else None
 

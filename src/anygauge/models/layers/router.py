@@ -42,8 +42,13 @@ class Routing:
                 f"num_experts_per_tok is above the {reachable} experts in topk_group of the n_group groups"
             )
 
+    def build(self, layer: str, name: str, config: ModelConfig, mesh: Mesh) -> "Router":
+        return Router(layer, name, self, config, mesh)
+
 
 class Router(PlacedModule):
+    """A variant overrides `choose`, and has a `Routing` that builds it."""
+
     weight: nn.Parameter
     bias: Tensor
     logit_bias: nn.Parameter | None
@@ -68,10 +73,7 @@ class Router(PlacedModule):
         bias = None if self.logit_bias is None else self.logit_bias.to(x.dtype).float()
         logits = linear(x.float(), self.weight.to(x.dtype), bias, Rebuild(Tensor.float, x))
         scores = logits.sigmoid() if routing.scoring == "sigmoid" else logits.softmax(1)
-        if context.loss_context is not None and context.loss_context.objective.sinkhorn:
-            chosen = self._balanced(logits.detach(), own, context).topk(routing.per_token).indices
-        else:
-            chosen = self._choose(scores.detach())
+        chosen = self.choose(logits.detach(), scores.detach(), own, context)
         weights = scores.gather(1, chosen)
         if routing.normalised:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
@@ -81,6 +83,11 @@ class Router(PlacedModule):
             weights = self._with_balance_loss(weights, scores, own, context, context.loss_context)
             weights = self._with_z_loss(weights, logits, context.real[own], context.loss_context)
         return chosen, weights * routing.scale
+
+    def choose(self, logits: Tensor, scores: Tensor, own: slice, context: Context) -> Tensor:
+        if context.loss_context is not None and context.loss_context.objective.sinkhorn:
+            return self._balanced(logits, own, context).topk(self.routing.per_token).indices
+        return self._best(scores)
 
     def move_bias(self, load: Tensor, rate: Tensor) -> None:
         """By the whole step's load. The biases keep their mean. A frozen router's are in no checkpoint, and stay."""
@@ -106,7 +113,7 @@ class Router(PlacedModule):
         loss_context.record("router_z_loss", self.layer, loss)
         return with_loss(weights, loss, loss_context.objective.router_z_weight * loss_context.per_token)
 
-    def _choose(self, scores: Tensor) -> Tensor:
+    def _best(self, scores: Tensor) -> Tensor:
         routing = self.routing
         if routing.has_bias:
             scores = scores + self.bias
