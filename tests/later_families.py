@@ -89,6 +89,12 @@ LATER_FAMILIES = {
         {"head_dim": 16, "use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 2.5}
         | {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 2},
     ),
+    "longcat": (
+        "longcat_flash",
+        {"num_hidden_layers": 4, "num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 16, "v_head_dim": 12}
+        | {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "head_dim": 8, "routed_scaling_factor": 2.5}
+        | {"n_routed_experts": 8, "zero_expert_num": 4, "moe_topk": 3, "expert_ffn_hidden_size": 16},
+    ),
     "gemma3-vision": ("gemma3", {"text_config": GEMMA3, "vision_config": _SIGLIP, "mm_tokens_per_image": 4}),
     "gemma4-vision": ("gemma4", {"text_config": GEMMA4_SMALL, "vision_config": _GEMMA4_VISION}),
     "gemma4-unified-vision": ("gemma4_unified", {"text_config": GEMMA4_LARGE}),

@@ -106,6 +106,7 @@ VALUES = {
     "mtp_layers_block_type": [["moe"]],
     "mtp_hybrid_override_pattern": ["*"],
     "mamba_conv_bias": [False],
+    "router_bias": [True],
     **{key: [1, 2] for key in ("mamba_n_groups", "mamba_d_conv", "mamba_expand", "mamba_chunk_size")},
     **{key: [0.01] for key in ("mamba_dt_min", "mamba_dt_max", "mamba_dt_init_floor")},
 }

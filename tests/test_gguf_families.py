@@ -45,7 +45,7 @@ RUNNABLE = {
 QUICK = ("llama-biases", "llama3", "baichuan", "qwen3-yarn", "qwen3-moe", "deepseek-v3", "gemma3", "gemma4-small")
 QUICK += ("gpt-oss", "qwen3.5-moe", "nemotron-latent", "granite4")
 OWN_TESTS = ("phi4-mini",)
-REFUSED = ("qwen3-moe-mixed", "deepseek-v32")
+REFUSED = ("qwen3-moe-mixed", "deepseek-v32", "longcat")
 PROPORTIONAL = {"rope_type": "proportional", "partial_rotary_factor": 0.5, "factor": 2.0, "rope_theta": 100.0}
 VARIANTS = [
     ("mistral", {"sliding_window": 24}),
@@ -203,6 +203,7 @@ def test_a_sliding_window_becomes_the_context_length(model_folder, tmp_path):
     ("family", "changes", "message"),
     [
         ("deepseek-v32", {}, "a deepseek_v32 model as GGUF"),
+        ("longcat", {}, "a longcat_flash model as GGUF"),
         ("qwen3-moe-mixed", {}, "dense layers"),
         ("qwen3-moe", {"norm_topk_prob": False}, "norm_topk_prob off"),
         ("llama", {"rope_parameters": YARN | {"beta_fast": 8}}, "its own beta_fast for YaRN"),

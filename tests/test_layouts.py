@@ -40,7 +40,7 @@ JOBS = {
 }
 # One for each kind of layer that only the later families have.
 LATER = ("gemma2", "gemma4-small", "gemma4-moe", "gpt-oss", "qwen3.5-moe", "qwen3-next", "nemotron-latent", "granite4")
-LATER += ("olmo3", "phi4-mini", "ministral3", "glm4-moe", "qwen3.5-vision")
+LATER += ("olmo3", "phi4-mini", "ministral3", "glm4-moe", "qwen3.5-vision", "longcat")
 for _family in LATER:
     # In heads as tiny as these, Gated DeltaNet's norm would magnify the rounding.
     _settings = ["model.overrides.rms_norm_eps=1e-2"] * _family.startswith("qwen")
@@ -60,7 +60,7 @@ MEASURES = {
     "V3.2, warm-up": ("indexer_loss", *LOADS),
     "V3.2, LoRA": ("balance_loss", *LOADS),
 }
-ROUTED = ("gemma4-moe", "gpt-oss", "qwen3.5-moe", "qwen3-next", "nemotron-latent", "granite4", "glm4-moe")
+ROUTED = ("gemma4-moe", "gpt-oss", "qwen3.5-moe", "qwen3-next", "nemotron-latent", "granite4", "glm4-moe", "longcat")
 MEASURES |= {name: LOADS for name, (family, _) in JOBS.items() if family in ROUTED}
 
 
@@ -225,6 +225,7 @@ NEWER.remove("forced routing")
         ("DeepSeek-V3", {"tensor": 2, "recompute": "selective", "offload_activations": True}),
         ("forced routing", {"tensor": 2, "sequence": True, "ring": 2, "expert": 4, "recompute": "full"}),
         thorough("forced routing", {"shard": 2, "pipeline": 2, "expert": 2}),
+        ("longcat", {"tensor": 2, "sequence": True, "ring": 2, "expert": 4, "recompute": "full"}),
         ("V3.2, warm-up", {"pipeline": 2, "ring": 2}),
         thorough("V3.2, LoRA", {"tensor": 2, "shard": 2, "expert": 2, "sharding": "full"}),
         ("Qwen3-MoE", {"replicate": 2, "ulysses": 2, "expert": 2, "offload_optimizer": True}),

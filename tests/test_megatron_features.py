@@ -19,6 +19,10 @@ EXPERTS = "--num-experts 8 --moe-ffn-hidden-size 16"
 MINDSPEED = "--spec mindspeed_llm.tasks.models.spec.{}_spec layer_spec".format
 TUNING = "--stage sft --is-instruction-dataset --seq-length 12 --lr 1e-2 --micro-batch-size 2 --split 100,0,0"
 DELTA_NET = "--qk-layernorm --linear-key-head-dim 8 --linear-value-head-dim 8 --linear-num-key-heads 2"
+LONGCAT = (
+    f"{LLAMA} {LATENT} {EXPERTS} {MINDSPEED('longcat')} --q-lora-rank 8 --num-zero-experts 4 --moe-router-topk 3 "
+    "--enable-mla-scale-q-lora --enable-mla-scale-kv-lora --moe-router-load-balancing-type softmax_topk"
+)
 SKIP = -100
 
 
@@ -34,6 +38,11 @@ def inputs_of(job):
         ("--bert-no-binary-head", "BERT or T5"),
         ("--img-h 224 --img-w 224 --patch-dim 16", "sees images"),
         ("--num-experts 4 --moe-router-force-biased 0.5", "an uneven load"),
+        (
+            LONGCAT.replace("--enable-mla-scale-q-lora", "--norm-topk-prob"),
+            "in enable_mla_scale_q_lora, norm_topk_prob",
+        ),
+        (f"{LLAMA} {LATENT} {EXPERTS} --num-zero-experts 4", "differs in num_zero_experts"),
         ("--mtp-num-layers 1", "nearest family with such options is glm4_moe"),
         ("--enable-dsa-indexer", "only with multi_latent_attention"),
         (f"{LLAMA} {LATENT} --q-lora-rank 8 --enable-dsa-indexer --index-topk-freq 4", "several layers share"),
@@ -90,6 +99,7 @@ MODELS = {
         "--moe-router-score-function sigmoid --moe-shared-expert-intermediate-size 16",
         "A_log",
     ),
+    "longcat_flash": (LONGCAT, "self_attn.1.kv_b_proj"),
     "deepseek_v32": (
         f"{LLAMA} {LATENT} --q-lora-rank 8 --enable-dsa-indexer --index-n-heads 2 --index-head-dim 8 --index-topk 4",
         "indexer",
@@ -116,6 +126,15 @@ def test_gemmas_caps_and_windows_are_only_those_that_the_job_names():
     mixers = [layer[0].config for layer in config.layers]
     assert [(each.window, each.softcap) for each in mixers] == [(4, None), (None, None)] * 2
     assert (config.logit_softcap, mixers[0].scale) == (30, 12**-0.5)
+
+
+def test_longcat_has_the_layers_and_experts_that_its_flags_count():
+    config = spec(flags(f"{LONGCAT} --num-layers 3 --moe-router-topk-scaling-factor 6")).config
+    routing = config.layers[0][1].config.routing
+    assert (config.depth, config.experts, routing.experts, routing.per_token, routing.scale) == (3, 8, 12, 3, 6)
+    for shorter in ("num_layers=2", "num_hidden_layers=4"):
+        job = flags(f"{LONGCAT} --num-layers 6 --pipeline-model-parallel-size 2 model.overrides.{shorter}")
+        assert (spec(job).config.depth, list(job.parallel.stage_layers)) == (2, [1, 1])
 
 
 def test_mindspeeds_gelu_tanh_is_gated():

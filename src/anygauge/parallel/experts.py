@@ -9,6 +9,7 @@ from functools import cached_property, partial
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 
 from anygauge.devices.device import kind_of
 from anygauge.kernels.permutation import Permutation
@@ -23,6 +24,7 @@ class Leg:
         self, order: Permutation, arriving: Tensor, sent: list[int], received: list[int], group: Group
     ) -> None:
         self._order, self._arriving, self._rows, self._group = order, arriving, sum(received), group
+        self._staying = len(order.sources) - sum(sent)  # the last rows, whose choice is no rank's expert
         self._there, self._back = partial(_exchange, sent, received), partial(_exchange, received, sent)
 
     @property
@@ -31,6 +33,7 @@ class Leg:
 
     def send(self, rows: Tensor) -> Arrival:
         """What arrives is the rows of this rank's experts, sorted by expert."""
+        rows = rows[: -self._staying] if self._staying else rows
         arrived = started(rows, self._group, self._there, self._back)
         return lambda: self._by_expert.spread(arrived())
 
@@ -39,7 +42,7 @@ class Leg:
         if not at_once:
             return lambda: self.bring_back(results)()
         arrived = started(self._by_expert.collect(results), self._group, self._back, self._there)
-        return lambda: self._order.collect(arrived())
+        return lambda: self._order.collect(pad(arrived(), (0, 0, 0, self._staying)) if self._staying else arrived())
 
     @cached_property
     def _by_expert(self) -> Permutation:
@@ -67,7 +70,7 @@ class Dispatch:
         return [(leg, leg.send(rows), leg.send(own)) for leg, (rows, own) in zip(self._legs, loads, strict=True)]
 
     def read_sizes(self, sizes: Tensor, rows: int) -> list[list[int]]:
-        """The rows that go to each rank, which add up to `rows`, and those that come."""
+        """The rows that go to each rank, which add up to at most `rows`, and those that come."""
         return sizes.tolist()
 
     @cached_property

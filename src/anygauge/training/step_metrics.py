@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from anygauge.models.language_model import LanguageModel
+from anygauge.models.layers.moe import MoEConfig
 from anygauge.models.layers.router import Router
 from anygauge.models.loss import Loss
 from anygauge.models.objective import LossContext
@@ -20,7 +21,9 @@ class StepMetrics:
         routed = [index for index, layer in enumerate(layers) if any(each.config.experts for each in layer)]
         self._rows = {f"{config.names.layers}.{index}": row for row, index in enumerate(routed)}
         self._routers = [each for stage in stages for each in stage.modules() if isinstance(each, Router)]
-        self._experts, self._layers, self._sums = config.experts, len(layers), (*_OF_LAYERS, *loss.metrics)
+        routings = [each.routing for each in config.sublayer_configs if isinstance(each, MoEConfig)]
+        self._experts = max((each.experts for each in routings), default=0)
+        self._layers, self._sums = len(layers), (*_OF_LAYERS, *loss.metrics)
         logged = {
             "balance_loss": self._objective.balance_weight,
             "router_z_loss": self._objective.router_z_weight,

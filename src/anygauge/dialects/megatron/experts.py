@@ -1,4 +1,4 @@
-"""Mixtures of experts, and latent attention, which we have only in DeepSeek's family."""
+"""Mixtures of experts, and latent attention, which we have only in DeepSeek's and LongCat's families."""
 
 from typing import Any
 
@@ -132,13 +132,12 @@ def options(reading: Reading, layers: int, dense_width: int) -> dict[str, Any]:
     }
 
 
-def as_deepseek(reading: Reading, gpt: dict[str, Any]) -> dict[str, Any]:
-    """The keys that DeepSeek's config has beside those of every family."""
+def latent_attention(reading: Reading, gpt: dict[str, Any]) -> dict[str, Any]:
     config = {ours: reading[theirs] for ours, theirs in _LATENT_SIZES.items()}
     config["rope_scaling"] = gpt.get("rope_scaling") or {"rope_type": "default"}  # the preset has YaRN
     if gpt["norm_eps"] != 1e-6:
         reading.change("multi_latent_attention", "the two norms within attention have an epsilon of 1e-6")
-    return config | deepseek_mixture(reading, gpt)
+    return config
 
 
 def deepseek_mixture(reading: Reading, gpt: dict[str, Any]) -> dict[str, Any]:

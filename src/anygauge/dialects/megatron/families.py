@@ -148,6 +148,12 @@ def unlike_deepseek(options: dict[str, Any]) -> list[str]:
     return _differences(options, _UNBIASED | {"qk_norm": True}, {*_DEEPSEEKS, "rope_interleave"})
 
 
+def unlike_longcat(options: dict[str, Any]) -> list[str]:
+    on = dict.fromkeys(("qk_norm", "enable_mla_scale_q_lora", "enable_mla_scale_kv_lora"), True)
+    free = {"num_experts", "num_zero_experts", "routed_scaling_factor", "expert_bias", "rope_interleave"}
+    return _differences(options, _UNBIASED | on | {"norm_topk_prob": False}, free)
+
+
 def _differences(options: dict[str, Any], fixed: dict[str, Any], free: set[str]) -> list[str]:
     stated = DEFAULTS | _SPECIAL | options
     return [key for key, value in (_PLAIN | fixed).items() if key not in free and stated.get(key) != value]

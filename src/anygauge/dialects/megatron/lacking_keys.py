@@ -11,8 +11,7 @@ LACKING_LAYERS = table(
     ),
     refused(
         "this kind of attention",
-        """use_moba_attn kv_compress qk_l2_norm softmax_scale share_kvstates next_tockens enable_mla_scale_q_lora
-        enable_mla_scale_kv_lora""",
+        """use_moba_attn kv_compress qk_l2_norm softmax_scale share_kvstates next_tockens""",
     ),
     refused("sharing keys between layers", "cla_share_factor", 1),
     refused("ALiBi", "alibi_fusion_attn_type"),
@@ -26,7 +25,7 @@ LACKING_LAYERS = table(
     refused("scaling the embeddings, layers or logits", "scale_emb scale_depth dim_model_base output_multiplier_scale"),
     refused("scaling the embeddings", "embedding_multiplier_scale", 1),
     refused("a bias on the head", "add_output_layer_bias"),
-    refused("this kind of routing", "moe_apply_probs_on_input n_hash_layers num_zero_experts"),
+    refused("this kind of routing", "moe_apply_probs_on_input n_hash_layers"),
 )
 
 LACKING = table(

@@ -108,7 +108,8 @@ def _context(reading: Reading, ranks: int) -> None:
 
 def _stages(reading: Reading, ranks: int) -> None:
     """Stages that the job does not settle, or that no longer fit its overrides, are left to our own balancing."""
-    layers = reading.settings.get("model.overrides.num_hidden_layers") or reading["num_layers"] or 0
+    depth = reading.native("model.overrides.num_layers") or reading.settings.get("model.overrides.num_hidden_layers")
+    layers = depth if type(depth) is int and depth else reading["num_layers"] or 0
     per_rank = reading["virtual_pipeline_model_parallel_size"] or 1
     if each := reading["num_layers_per_virtual_pipeline_stage"]:
         per_rank = max(1, math.ceil(layers / (ranks * each)))

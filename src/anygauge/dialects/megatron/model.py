@@ -58,6 +58,13 @@ _ACTIVATION_FLAGS = {
     "openai_gelu": "gelu_pytorch_tanh",
     "gelu_tanh": "gelu_pytorch_tanh",
 }
+_LONGCATS = {
+    "n_routed_experts": "num_experts",
+    "zero_expert_num": "num_zero_experts",
+    "moe_topk": "num_experts_per_tok",
+    "expert_ffn_hidden_size": "moe_intermediate_size",
+    "routed_scaling_factor": "routed_scaling_factor",
+}
 _NOT_NEMOTRONS = ("rms_norm_eps", "rope_theta", "rope_scaling", "init_style")
 
 
@@ -73,7 +80,9 @@ def translate(reading: Reading) -> None:
     vocabulary.translate_size(reading)
     options = _options(reading)
     whole = options | special_layers.options(reading, options) | {"mtp_num_layers": reading["mtp_num_layers"]}
-    if reading["multi_latent_attention"]:
+    if special_layers.is_longcat(reading):
+        source, config = "longcat_flash", _longcat(reading, whole)
+    elif reading["multi_latent_attention"]:
         source, config = _deepseek(reading, whole)
     elif switch := special_layers.indexer_switch(reading):
         return reading.refuse(switch, "sparse attention is supported only with multi_latent_attention")
@@ -91,7 +100,8 @@ def translate(reading: Reading) -> None:
 
 
 def _deepseek(reading: Reading, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    config = families.common(options) | experts.as_deepseek(reading, options)
+    config = families.common(options) | experts.latent_attention(reading, options)
+    config |= experts.deepseek_mixture(reading, options)
     if unlike := families.unlike_deepseek(options):
         why = f"it is supported only as DeepSeek has it, and this model differs in {', '.join(unlike)}"
         reading.refuse("multi_latent_attention", why)
@@ -100,6 +110,19 @@ def _deepseek(reading: Reading, options: dict[str, Any]) -> tuple[str, dict[str,
     if not reading["q_lora_rank"]:
         reading.refuse(switch, "the indexer needs q_lora_rank")
     return "deepseek_v32", config | special_layers.indexer_sizes(reading)
+
+
+def _longcat(reading: Reading, options: dict[str, Any]) -> dict[str, Any]:
+    unlike = families.unlike_longcat(options)
+    unlike += [key for key in ("multi_latent_attention", "q_lora_rank", "num_experts") if not reading[key]]
+    unlike += filter(None, [special_layers.indexer_switch(reading)])
+    if unlike:
+        reading.refuse("spec", f"it is supported only as LongCat-Flash, and this model differs in {', '.join(unlike)}")
+    config = families.common(options) | experts.latent_attention(reading, options)
+    halves = 2 if reading.overridden(f"{_CONFIG}num_hidden_layers") else 1  # that key counts its attentions
+    config["num_layers"] = config.pop("num_hidden_layers") // halves
+    config["ffn_hidden_size"] = config.pop("intermediate_size")
+    return config | {own: options.get(option) for own, option in _LONGCATS.items()}
 
 
 def _special(reading: Reading, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:

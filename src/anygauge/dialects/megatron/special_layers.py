@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from anygauge.dialects.megatron.layer_patterns import listed
 from anygauge.dialects.reading import Reading
@@ -28,6 +28,9 @@ SWITCHES: dict[str, tuple[Any, Any]] = {
     "moe_shared_expert_gate": (bool, False),
     "hybrid_layer_pattern": (str, None),
     "moe_latent_size": (PositiveInt, None),
+    "num_zero_experts": (NonNegativeInt, 0),
+    "enable_mla_scale_q_lora": (bool, False),
+    "enable_mla_scale_kv_lora": (bool, False),
 }
 _SIZES = {
     "linear_conv_kernel_dim": 4,
@@ -75,7 +78,7 @@ _SPECS = (
     "local",
     "megatron.core.models.hybrid.hybrid_layer_specs",
     "megatron.core.models.mamba.mamba_layer_specs",
-    *(f"{_MINDSPEED}{name}_spec" for name in ("qwen3", "deepseek", "bailing", "gemma2", "qwen3_next")),
+    *(f"{_MINDSPEED}{name}_spec" for name in ("qwen3", "deepseek", "bailing", "gemma2", "qwen3_next", "longcat")),
 )
 
 
@@ -105,6 +108,10 @@ def options(reading: Reading, gpt: dict[str, Any]) -> dict[str, Any]:
         "mamba_num_heads": found["mamba_num_heads"] or 2 * gpt["hidden_size"] // found["mamba_head_dim"],
         "query_scale": found["query_pre_attn_scalar"] or gpt["head_dim"],
     }
+
+
+def is_longcat(reading: Reading) -> bool:
+    return (reading["spec"] or [""])[0] == f"{_MINDSPEED}longcat_spec"
 
 
 def hybrid_pattern(reading: Reading) -> str | None:

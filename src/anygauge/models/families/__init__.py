@@ -12,6 +12,7 @@ from anygauge.models.families.gpt import Gpt
 from anygauge.models.families.gpt_oss import GptOss
 from anygauge.models.families.granite import Granite, GraniteHybrid
 from anygauge.models.families.llama import Llama
+from anygauge.models.families.longcat import LongcatFlash
 from anygauge.models.families.mamba2 import Mamba2
 from anygauge.models.families.mistral import Ministral3, Mistral, Mixtral
 from anygauge.models.families.nemotron_h import NemotronH
@@ -51,6 +52,7 @@ FAMILIES: dict[str, type[Family]] = FIRST_FAMILIES | {
     "gpt_oss": GptOss,
     "granite": Granite,
     "granitemoehybrid": GraniteHybrid,
+    "longcat_flash": LongcatFlash,
     "ministral3": Ministral3,
     "mistral3": multimodal.Mistral3,
     "mixtral": Mixtral,

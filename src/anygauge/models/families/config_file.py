@@ -15,9 +15,9 @@ from anygauge.models.weights.quantised import without_quantization
 
 PER_LAYER_VOCABULARY = "vocab_size_per_layer_input"
 # Far above any model's. A model is described, layer by layer, before any memory is counted.
-_MOST = dict.fromkeys(("num_hidden_layers", "n_layer"), 2048)
-_MOST |= dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 16384)
-_MOST |= dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "head_dim"), 2**24)
+_MOST = dict.fromkeys(("num_hidden_layers", "num_layers", "n_layer"), 2048)
+_MOST |= dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "zero_expert_num"), 16384)
+_MOST |= dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "ffn_hidden_size", "head_dim"), 2**24)
 # transformers obeys these in every family, and our own code does not.
 _UNSUPPORTED = {
     "per_layer_config": "gives each layer its own settings",

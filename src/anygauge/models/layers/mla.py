@@ -133,7 +133,7 @@ class MLA(nn.Module):
         if sizes.query_rank:
             q = self.q_up(latent_query := self.q_norm(q))
         q = rotate(q.unflatten(1, (self.heads, -1)), *rope, sizes.plain_size, sizes.interleaved)
-        latent = self.kv_norm(latent)
+        latent = self.normed_latent(latent)
         rotary_key = rotate(rotary_key[:, None], *rope, 0, sizes.interleaved)
 
         if cache := context.cache:
@@ -165,6 +165,9 @@ class MLA(nn.Module):
         loss = torch.stack(losses).sum() / self.mesh.tensor.size
         loss_context.record("indexer_loss", self.layer, loss)
         return with_loss(y, loss, loss_context.per_token)
+
+    def normed_latent(self, latent: Tensor) -> Tensor:
+        return self.kv_norm(latent)
 
     def cases(self) -> list[Case]:
         sizes, pairs = self.sizes, self.sizes.rotary_size // 2

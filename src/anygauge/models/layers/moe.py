@@ -148,13 +148,13 @@ def _of_shared(setting: Setting) -> Setting:
 
 
 class MoE(PlacedModule):
-    """A variant overrides `route`, `to_experts` or `from_experts`. Each sees only this rank's stretch of the tokens."""
+    """A variant overrides the steps of `forward`. They route only this rank's stretch of the tokens."""
 
     dispatch = Dispatch
 
     def __init__(self, layer: str, sizes: MoEConfig, config: ModelConfig, mesh: Mesh) -> None:
         super().__init__()
-        self.mesh, self.legs = mesh, sizes.legs(mesh.layout)
+        self.mesh, self.legs, self.expert_count = mesh, sizes.legs(mesh.layout), sizes.experts
         self.router = sizes.routing.build(layer, f"{layer}.{sizes.router_name}", config, mesh)
         self.experts = Experts(layer, sizes.expert, sizes.routed_width(config.hidden), config, mesh)
         self.shared = sizes.shared.build(layer, config, mesh) if sizes.shared else None
@@ -170,19 +170,27 @@ class MoE(PlacedModule):
         start, size = mesh.tensor.part(len(x))
         own = slice(start, start + size)
         chosen, weights = self.route(x[own], own, context)
-        if mesh.expert.size == 1:
-            y = self._routed_here(self.to_experts(x[own]), chosen, weights)
-            shared = None if self.shared is None else self.shared(x, rebuild, context)
-        else:
-            y, shared = self.experts(self._exchange(chosen, x, rebuild, context), self.to_experts(x[own]), weights)
+        y, shared = self.through_experts(x, own, chosen, weights, rebuild, context)
         y = self.from_experts(y)
         if mesh.tensor.size > 1 and not mesh.layout.sequence:
             y = tensor.leave(pad(y, (0, 0, start, len(x) - own.stop)), mesh)
-        return y if shared is None else y + shared
+        return self.joined(y, shared, context)
 
     def route(self, x: Tensor, own: slice, context: Context) -> tuple[Tensor, Tensor]:
         chosen, weights = self.router(x, own, context)
         return chosen, weights
+
+    def through_experts(
+        self, x: Tensor, own: slice, chosen: Tensor, weights: Tensor, rebuild: Rebuild | None, context: Context
+    ) -> tuple[Tensor, Tensor | None]:
+        """The results of the routed experts, and of the shared one."""
+        if self.mesh.expert.size > 1:
+            return self.experts(self._exchange(chosen, x, rebuild, context), self.to_experts(x[own]), weights)
+        y = self._routed_here(self.to_experts(x[own]), chosen, weights)
+        return y, None if self.shared is None else self.shared(x, rebuild, context)
+
+    def joined(self, routed: Tensor, shared: Tensor | None, context: Context) -> Tensor:
+        return routed if shared is None else routed + shared
 
     def to_experts(self, x: Tensor) -> Tensor:
         return x
@@ -194,7 +202,7 @@ class MoE(PlacedModule):
         return [PermutationCase(self.experts.down.outputs, self.router.routing.per_token)]
 
     def _counts(self, chosen: Tensor) -> Tensor:
-        return count_keys(chosen, torch.ones_like(chosen), self.router.routing.experts)
+        return count_keys(chosen, torch.ones_like(chosen), self.router.routing.experts)[: self.expert_count]
 
     def _routed_here(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         by_expert = Permutation.sorting(chosen)
