@@ -30,6 +30,8 @@ JOBS = {
     "DPO, LoRA": ("qwen3-moe", ["data.mode=pairs", "lora.rank=3"]),
     "Qwen3-MoE": ("qwen3-moe", ["train.balance_loss_weight=0.1"]),
     "DeepSeek-V3": ("deepseek-v3", BALANCED),
+    "dropped tokens": ("deepseek-v3", [*BALANCED, "train.expert_capacity_factor=0.9", "train.mtp_weight=0.3"]),
+    "Gemma 4, dropped tokens": ("gemma4-moe", ["train.expert_capacity_factor=0.9"]),
     "forced routing": ("deepseek-v3", [*BALANCED, "train.forced_routing=true", "train.mtp_weight=0.3"]),
     "DeepSeek-V3.2": ("deepseek-v32", [*BALANCED, "train.mtp_weight=0.3"]),
     "V3.2, warm-up": ("deepseek-v32", ["train.indexer=warmup"]),
@@ -55,6 +57,7 @@ MEASURES = {
     "DPO, LoRA": (*REWARDS, *LOADS),
     "Qwen3-MoE": ("balance_loss", *LOADS),
     "DeepSeek-V3": ("balance_loss", *LOADS),
+    "dropped tokens": ("balance_loss", "mtp_loss", *LOADS),
     "forced routing": ("balance_loss", "mtp_loss", *LOADS),
     "DeepSeek-V3.2": ("balance_loss", "indexer_loss", "mtp_loss", *LOADS),
     "V3.2, warm-up": ("indexer_loss", *LOADS),
@@ -211,7 +214,7 @@ def test_particular_layouts(check, name, layout):
 
 
 NEWER = [name for name, (family, _) in JOBS.items() if family.startswith(("deepseek", "qwen3-moe", "mamba2"))]
-NEWER.remove("forced routing")
+NEWER = [name for name in NEWER if name not in ("forced routing", "dropped tokens")]
 
 
 @pytest.mark.parametrize(
@@ -226,6 +229,9 @@ NEWER.remove("forced routing")
         ("forced routing", {"tensor": 2, "sequence": True, "ring": 2, "expert": 4, "recompute": "full"}),
         thorough("forced routing", {"shard": 2, "pipeline": 2, "expert": 2}),
         ("longcat", {"tensor": 2, "sequence": True, "ring": 2, "expert": 4, "recompute": "full"}),
+        ("dropped tokens", {"tensor": 2, "sequence": True, "ring": 2, "expert": 4, "recompute": "full"}),
+        thorough("dropped tokens", {"ulysses": 2, "pipeline": 2}),
+        thorough("Gemma 4, dropped tokens", {"shard": 2, "expert": 2}),
         ("V3.2, warm-up", {"pipeline": 2, "ring": 2}),
         thorough("V3.2, LoRA", {"tensor": 2, "shard": 2, "expert": 2, "sharding": "full"}),
         ("Qwen3-MoE", {"replicate": 2, "ulysses": 2, "expert": 2, "offload_optimizer": True}),

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import support
 import torch
+from test_implementation import as_the_first_release_wrote_it
 from test_megatron import BASE, LATENT, LLAMA, SIZES, assert_converts, changes, flags, spec
 
 import anygauge
@@ -43,6 +44,8 @@ def inputs_of(job):
             "in enable_mla_scale_q_lora, norm_topk_prob",
         ),
         (f"{LLAMA} {LATENT} {EXPERTS} --num-zero-experts 4", "differs in num_zero_experts"),
+        (f"{EXPERTS} --moe-expert-capacity-factor 1 --moe-token-drop-policy position", "These are: probs"),
+        (f"{EXPERTS} --moe-expert-capacity-factor 1 --reset-attention-mask", "with reset_attention_mask"),
         ("--mtp-num-layers 1", "nearest family with such options is glm4_moe"),
         ("--enable-dsa-indexer", "only with multi_latent_attention"),
         (f"{LLAMA} {LATENT} --q-lora-rank 8 --enable-dsa-indexer --index-topk-freq 4", "several layers share"),
@@ -158,6 +161,48 @@ def test_forced_routing_says_how_it_differs(flag):
     assert job.train.forced_routing and not job.train.sinkhorn_routing
     assert any(flag.replace("-", "_") in each and "the loss" in each for each in job.origin.changes)
     assert flags(f"--{flag}").train == flags("").train
+
+
+def test_a_capacity_is_megatrons_where_a_rank_routes_one_example():
+    for size, differs in ((1, False), (2, True)):
+        job = flags(f"{EXPERTS} --moe-expert-capacity-factor 1.1 --micro-batch-size {size}")
+        assert job.train.expert_capacity_factor == 1.1
+        assert any("capacity" in each for each in job.origin.changes) == differs
+    assert flags(f"{EXPERTS} --moe-expert-capacity-factor -1").train.expert_capacity_factor is None
+
+
+def test_softmax_topk_has_no_balancing_loss_but_in_a_run_that_began_with_one(tmp_path):
+    job = f"{EXPERTS} --moe-router-load-balancing-type softmax_topk --moe-aux-loss-coeff 0.01 --eval-iters 0"
+    assert flags(job).train.balance_loss_weight == 0
+    assert flags(f"{job} --use-global-aux-loss").train.balance_loss_weight == 0.01
+    job += f" --num-layers 1 --save {tmp_path}/run launch.device=cpu"
+    anygauge.train(flags(f"{job} --train-iters 1 train.balance_loss_weight=0.01"), quiet=True)
+    as_the_first_release_wrote_it(tmp_path / "run")
+    anygauge.train(flags(f"{job} --train-iters 2"), quiet=True)
+    assert [step for step, _ in support.series(tmp_path / "run", "balance_loss")] == [1, 2]
+
+
+def test_the_loss_of_seq_aux_is_not_left_out_without_a_word():
+    job = flags(f"{EXPERTS} --moe-router-load-balancing-type none --seq-aux --moe-aux-loss-coeff 0.01")
+    assert any("seq_aux" in each and "left out" in each for each in job.origin.changes)
+
+
+@pytest.mark.parametrize(("original", "factors"), [(16, [1.0, 1.5, 2, 2, 3, 3]), (8, [2.0, 3, 4, 5, 6, 9])])
+def test_longrope_has_mindspeeds_angles_in_examples_of_any_length(original, factors):
+    more = "--rope-scaling-type longrope --short-factor 1.0,1.5,2,2,3,3 --long-factor 2.0,3,4,5,6,9"
+    job = flags(f"{LLAMA} {more} --rope-scaling-original-max-position-embeddings {original}")
+    rotary = spec(job).config.layers[0][0].config.rotary
+    expected = 1 / (torch.tensor(factors) * 10000 ** (torch.arange(0, 12, 2) / 12))
+    for frequencies in rotary.frequencies()[: 1 if original == 16 else 2]:
+        torch.testing.assert_close(frequencies, expected)
+    assert rotary.amplitude == pytest.approx((1 + np.log(32 / original) / np.log(original)) ** 0.5)
+
+
+def test_magistrals_tokenizer_gives_only_the_vocabularys_size():
+    job = flags(
+        "--tokenizer-type MagistralTokenizer --tokenizer-model tekken.json", BASE.replace("--padded-vocab-size 300", "")
+    )
+    assert (spec(job).config.vocabulary, job.model.tokenizer) == (131072, None)
 
 
 def test_muon_and_the_tables_rates_have_megatrons_defaults():

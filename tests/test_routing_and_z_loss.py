@@ -1,6 +1,7 @@
 """z-losses, other ways to route and Megatron's kinds of expert, against formulae on transformers' models."""
 
 import itertools
+import math
 
 import pytest
 import support
@@ -16,6 +17,7 @@ from anygauge import InputError
 from anygauge.checkpoint.store import Checkpoint
 from anygauge.kernels import head_loss
 from anygauge.kernels.sinkhorn import balanced_scores
+from anygauge.models.kv_cache import KVCache
 from anygauge.models.layers.context import Context
 from anygauge.models.pack import UNTRAINED
 from anygauge.parallel.mesh import ALONE
@@ -127,17 +129,40 @@ def route_in_turn(gate, _, output):
     return logits, weights / weights.sum(1, keepdim=True), chosen
 
 
-def test_forced_routing_has_the_logits_and_gradients_of_its_formula(model_folder):
+def drop_beyond_capacity(gate, _, output):
+    logits, weights, chosen = output
+    capacity, kept = math.ceil(len(logits) * 2 / 8 * 1.1), torch.zeros_like(weights)
+    for expert in range(8):
+        queue = sorted((chosen == expert).nonzero().tolist(), key=lambda place: -weights[tuple(place)].item())
+        for place in queue[:capacity]:
+            kept[tuple(place)] = 1
+    assert len(logits) < 40 or not kept.all()
+    return logits, weights * kept, chosen
+
+
+@pytest.mark.parametrize(
+    ("train", "formula"),
+    [({"forced_routing": True}, route_in_turn), ({"expert_capacity_factor": 1.1}, drop_beyond_capacity)],
+)
+def test_forcing_and_dropping_have_the_logits_and_gradients_of_their_formulae(model_folder, train, formula):
     examples, theirs = support.random_examples([9, 41, 2]), support.reference_model("qwen3-moe")
-    ours = load_ours(model_folder("qwen3-moe"), train={"forced_routing": True})
+    ours = load_ours(model_folder("qwen3-moe"), train=train)
     for layer in theirs.model.layers:
-        layer.mlp.gate.register_forward_hook(route_in_turn)
+        layer.mlp.gate.register_forward_hook(formula)
     assert_near(support.our_logits(ours, examples), support.reference_logits(theirs, examples))
     support.accumulate_gradients(ours, [pack(examples)])
     counts = [trained.sum() for _, trained in examples]
     losses = (support.reference_loss(theirs, [each]) * count for each, count in zip(examples, counts, strict=True))
     (sum(losses) / sum(counts)).backward()
     assert_near(our_gradients(ours), support.reference_gradients(theirs))
+
+
+@torch.no_grad()
+def test_generation_drops_no_token(model_folder):
+    ((ids, _),) = examples = support.random_examples([41])
+    ours = load_ours(model_folder("qwen3-moe"), train={"expert_capacity_factor": 0.1})
+    expected = support.reference_logits(support.reference_model("qwen3-moe"), examples)[-1:]
+    assert_near(ours.next_logits([ids.tolist()], KVCache()), expected)
 
 
 def test_a_forced_run_has_an_even_load_and_says_that_it_learns_no_routing(tmp_path):
@@ -151,6 +176,8 @@ def test_a_forced_run_has_an_even_load_and_says_that_it_learns_no_routing(tmp_pa
     ("family", "settings", "message"),
     [
         ("llama", ["train.forced_routing=true"], "no experts"),
+        ("llama", ["train.expert_capacity_factor=1"], "no experts"),
+        ("qwen3-moe", ["train.forced_routing=true", "train.expert_capacity_factor=1"], "keeps the load even"),
         ("qwen3-moe", ["train.forced_routing=true", "train.sinkhorn_routing=true"], "forced_routing chooses"),
         ("qwen3-moe", ["train.forced_routing=true", "PAIRS"], "train.forced_routing .* DPO"),
         ("llama", ["train.router_z_loss_weight=0.1"], "no experts"),

@@ -98,7 +98,12 @@ def translate(
             settings.pop(key, None)
     job = build_job(nested(settings), with_rivals_cleared(around.overrides))
     job._origin = Origin(
-        translation.changes, tuple(found.lacks), found.dry_run, found.schedule_by_length, found.rank_batch
+        translation.changes,
+        tuple(found.lacks),
+        found.dry_run,
+        found.schedule_by_length,
+        found.rank_batch,
+        found.first_balance_weight,
     )
     return Translation(dialect.title, translation.verdicts, job)
 

@@ -75,6 +75,7 @@ class Findings:
     has_file: bool = False  # or only flags
     dry_run: bool = False
     schedule_by_length: bool = False
+    first_balance_weight: float | None = None
     export: ExportRequest | None = None  # if that is what the file asks for
 
 

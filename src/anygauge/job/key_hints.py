@@ -87,6 +87,7 @@ _KEY_NAMES = {
     "train.router_z_loss_weight": "moe_z_loss_coeff router_z_loss_coef",
     "train.sinkhorn_routing": "sinkhorn",
     "train.forced_routing": "fix_router moe_force_load_balance moe_router_force_load_balancing",
+    "train.expert_capacity_factor": "capacity_factor moe_expert_capacity_factor",
     "grpo.rewards": "reward reward_funcs reward_functions reward_fn",
     "grpo.pattern": "grpo.regex",
     "grpo.reward_model": "reward_model_name_or_path",

@@ -99,6 +99,8 @@ class TrainSection(Section):
     """In training, choose experts by [Sinkhorn's balancing](experts.md#sinkhorn-routing) of each example's tokens."""
     forced_routing: bool = False
     """For measuring speed: [tokens take the experts in turn](experts.md#forced-routing), and no routing is learned."""
+    expert_capacity_factor: PositiveFloat | None = None
+    """[Drop the tokens](experts.md#dropping-tokens) that an expert gets beyond this many even shares of an example."""
     indexer: Literal["sparse", "warmup", "frozen"] = "sparse"
     """How sparse attention's indexer learns: beside the model, alone under dense attention, or not at all."""
     dpo_beta: PositiveFloat = 0.1

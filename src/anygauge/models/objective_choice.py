@@ -33,6 +33,8 @@ def choose_objective(train: TrainSection, family: Family, pretrained: bool, lora
         ("balance_bias_rate", "train.sinkhorn_routing chooses without the routers' biases", train.sinkhorn_routing),
         ("forced_routing", "this model has no experts that our own decoder runs", not routings),
         ("sinkhorn_routing", "train.forced_routing chooses the experts", train.forced_routing),
+        ("expert_capacity_factor", "this model has no experts that our own decoder runs", not routings),
+        ("expert_capacity_factor", "train.forced_routing keeps the load even", train.forced_routing),
         ("mtp_weight", "this model has no multi-token prediction", not family.predictors()),
         ("mtp_weight", f"the predicting layers are among {frozen}", lora or warms_up),
     ):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 from anygauge.job.documents import read_json_object
@@ -23,6 +24,7 @@ from anygauge.models.families.config_file import (
 )
 from anygauge.models.hf.family import HFFamily
 from anygauge.models.language_model import COMPARED, Feature, LanguageModel
+from anygauge.models.layers.capped_router import CappedRouting
 from anygauge.models.layers.forced_router import FORCED_NOTE, ForcedRouting
 from anygauge.models.layers.mla import train_indexers
 from anygauge.models.layers.moe import with_routing
@@ -197,6 +199,8 @@ class ModelSpec:
         spec = replace(self, objective=objective, has_predictors=objective.mtp_weight > 0, fp8=fp8)
         if train.forced_routing:
             spec = replace(spec, routing=ForcedRouting, notes=(*spec.notes, FORCED_NOTE))
+        elif train.expert_capacity_factor:
+            spec = replace(spec, routing=partial(CappedRouting, capacity_factor=train.expert_capacity_factor))
         if train.method == "reward":
             spec = spec.as_reward_model()
         elif self.is_reward_model:

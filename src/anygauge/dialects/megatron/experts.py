@@ -43,6 +43,8 @@ KEYS = table(
         "moe_z_loss_coeff": into("train.router_z_loss_weight", NonNegativeFloat, 0.0),
         "seq_aux": into("train.balance_loss_weight", bool, False),
         **dict.fromkeys(_FORCING, into("train.forced_routing", bool, False)),
+        "moe_expert_capacity_factor": into("train.expert_capacity_factor", float, 0.0),
+        "moe_token_drop_policy": into("train.expert_capacity_factor", str, "probs"),
         "multi_latent_attention": into("model.source", bool, False),
         "multi_head_latent_attention": Renamed("multi_latent_attention"),
         "q_lora_rank": into("model.overrides.q_lora_rank", NonNegativeInt, 0),
@@ -67,6 +69,12 @@ _BALANCING = {
     "sinkhorn": "",
     "global_aux_loss": "step",
 }
+# There the bias and the norm go by the tokens that are kept, and a capacity spans the documents or padding of a row.
+_NOT_WITH_CAPACITY = (
+    *_FORCING,
+    *("moe_router_enable_expert_bias", "norm_topk_prob", "reset_attention_mask"),
+    *("stage", "is_instruction_dataset", "sft"),
+)
 _LATENT_SIZES = {
     "q_lora_rank": "q_lora_rank",
     "kv_lora_rank": "kv_lora_rank",
@@ -81,8 +89,9 @@ def translate_balancing(reading: Reading) -> None:
         reading.settings["train.mtp_weight"] = reading["mtp_loss_scaling_factor"]
     if not reading["num_experts"]:
         return reading.pass_over("the model has no experts", "fix_router", *(key for key in KEYS if key[:4] == "moe_"))
+    _translate_capacity(reading)
     pool = reading.choose("moe_router_load_balancing_type", _BALANCING)
-    weight = reading["moe_aux_loss_coeff"] if pool else 0.0
+    weight = _loss_weight(reading) if pool else 0.0
     rate = reading["moe_router_bias_update_rate"] if reading["moe_router_enable_expert_bias"] else 0.0
     reading.settings |= {"train.balance_loss_weight": weight, "train.balance_bias_rate": rate}
     reading.settings["train.router_z_loss_weight"] = reading["moe_z_loss_coeff"] or None
@@ -92,12 +101,46 @@ def translate_balancing(reading: Reading) -> None:
             reading.change(key, _FORCING[key])
     elif reading["moe_router_load_balancing_type"] == "sinkhorn":
         reading.settings["train.sinkhorn_routing"] = True
-        if reading["micro_batch_size"] != 1 or reading["sequence_parallel"] or reading["context_parallel_size"] > 1:
+        if _routes_other_than_an_example(reading):
             reading.change("moe_router_load_balancing_type", "it balances each example, not each rank's micro-batch")
     one_example = pool == "example" or reading["seq_aux"] or (pool, reading["micro_batch_size"]) == ("micro-batch", 1)
     if weight and not one_example:
         reading.change("moe_aux_loss_coeff", f"the load is balanced within each example, not within each {pool}")
+    if reading["seq_aux"] and reading["moe_aux_loss_coeff"] and reading["moe_router_load_balancing_type"] == "none":
+        reading.change("seq_aux", "its loss is left out. For DeepSeek-V3's, set train.balance_loss_weight")
     return None
+
+
+def _loss_weight(reading: Reading) -> float:
+    weight: float = reading["moe_aux_loss_coeff"]
+    if reading["moe_router_load_balancing_type"] != "softmax_topk" or reading["use_global_aux_loss"]:
+        return weight
+    reading.pass_over("under softmax_topk, MindSpeed adds no such loss", "moe_aux_loss_coeff")
+    if not reading.overridden("train.balance_loss_weight"):
+        reading.found.first_balance_weight = weight
+    return 0.0
+
+
+def _translate_capacity(reading: Reading) -> None:
+    key = "moe_expert_capacity_factor"
+    if reading[key] <= 0:
+        return reading.pass_over("no token is dropped", key, "moe_token_drop_policy")
+    reading.choose("moe_token_drop_policy", {"probs": True})
+    others = [each for each in _NOT_WITH_CAPACITY if reading[each]]
+    if reading["moe_router_load_balancing_type"] not in ("aux_loss", "seq_aux_loss", "global_aux_loss", "none"):
+        others.append("this moe_router_load_balancing_type")
+    if others:
+        return reading.refuse(key, f"dropping tokens is not supported with {', '.join(others)}")
+    reading.settings["train.expert_capacity_factor"] = reading[key]
+    if _routes_other_than_an_example(reading):
+        reading.change(key, "an expert's capacity is for each example, not for each rank's micro-batch")
+    return None
+
+
+def _routes_other_than_an_example(reading: Reading) -> bool:
+    return bool(
+        reading["micro_batch_size"] != 1 or reading["sequence_parallel"] or reading["context_parallel_size"] > 1
+    )
 
 
 def options(reading: Reading, layers: int, dense_width: int) -> dict[str, Any]:

@@ -19,7 +19,7 @@ INERT = table(
         clone_scatter_output_in_embedding create_attention_mask_in_dataloader attention_mask_on_cpu mla_*
         cache_mla_latents enable_mla_absorb padded_base_length moe_grouped_gemm moe_use_legacy_grouped_gemm
         moe_use_grouped_tensor moe_single_grouped_* use_grouped_gemm_for_* moe_permute_fusion* moe_router_fusion
-        moe_*_glu_interleave_size""",
+        moe_*_glu_interleave_size moe_pad_expert_input_to_capacity""",
     ),
     no_effect(
         "it changes only the rounding",

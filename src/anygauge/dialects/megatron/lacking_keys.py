@@ -54,7 +54,7 @@ LACKING = table(
         """init_method init_method_xavier_uniform output_layer_init_method embedding_init_method
         embedding_init_method_std data_parallel_random_init""",
     ),
-    refused("dropping tokens", "moe_token_dropping moe_expert_capacity_factor moe_expert_rank_capacity_factor"),
+    refused("this way of dropping tokens", "moe_token_dropping moe_expert_rank_capacity_factor"),
     refused("DeepSpeed's mixture of experts", "moe_model_type", "megatron_moe"),
     refused("noise in the router", "moe_input_jitter_eps noisy_gate_policy"),
     refused("this loss on the router", "moe_device_level_aux_loss_coeff moe_comm_aux_loss_coeff"),
@@ -83,12 +83,12 @@ LACKING = table(
         """sgd_momentum lion_* ema_decay start_weight_decay end_weight_decay rl_* grpo_* langrl_* refit_method
         logits_save_* logits_load_* qad_teacher_load kl_temperature kl_loss_* lu_lora_lr* fim_rate fim_spm_rate
         fim_split_sample fim_fragment_rate fim_no_prefix fim_*_token relative_attention_* square_alibi_mask fill_neg_inf
-        alibi_diagonal_opposite yarn_correction_range_round_to_int longrope_freqs_type long_factor short_factor
-        long_mscale short_mscale qk_clip_alpha qk_clip_threshold mup_* mhc_* hc_* use_triton_mhc use_fused_mhc
+        alibi_diagonal_opposite yarn_correction_range_round_to_int
+        qk_clip_alpha qk_clip_threshold mup_* mhc_* hc_* use_triton_mhc use_fused_mhc
         index_skip_topk_offset dsa_indexer_skip_topk_offset experimental_attention_variant_loss_scale_func o_groups
         o_lora_rank sliding_window_size compress_ratios compress_rope_theta original_seq_len rope_theta rope_factor
-        max_batch_size moba_* use_triton_swiglu_limit gdp_* mamba_* moe_pad_expert_input_to_capacity
-        moe_token_drop_policy moe_train_capacity_factor moe_no_drop moe_dynamic_padding use_rts expert_interval
+        max_batch_size moba_* use_triton_swiglu_limit gdp_* mamba_*
+        moe_train_capacity_factor moe_no_drop moe_dynamic_padding use_rts expert_interval
         enable_token_rearrange_opt input_jitter moe_router_quantile_balancing_ema moe_upcycling_granularity
         shared_expert_gate_output_dimension mtp_spec error_injection_type fault_injector_* retro_* sample_rate
         encoder_tensor_model_parallel_size""",

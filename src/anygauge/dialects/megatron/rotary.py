@@ -1,4 +1,4 @@
-"""Positions, and the three ways in which Megatron and MindSpeed stretch RoPE."""
+"""Positions, and the ways in which Megatron and MindSpeed stretch RoPE."""
 
 import math
 from typing import Annotated, Any
@@ -35,16 +35,20 @@ KEYS = table(
         "mscale_all_dim": into(_SCALING, NonNegativeFloat, 1.0),
         "rope_scaling_mscale": into(_SCALING, NonNegativeFloat, 1.0),
         "rope_scaling_mscale_all_dim": into(_SCALING, NonNegativeFloat, 0.0),
+        **dict.fromkeys(("short_factor", "long_factor"), into(_SCALING, list[PositiveFloat])),
+        **dict.fromkeys(("short_mscale", "long_mscale"), into(_SCALING, NonNegativeFloat)),
     },
     {
         f"{prefix}_{name}": Renamed(name)
         for prefix in ("rope_scaling", "yarn")
         for name in ("original_max_position_embeddings", "beta_fast", "beta_slow")
     },
+    no_effect("it changes only the rounding", "longrope_freqs_type"),
     no_effect("position_embedding_type decides", "add_position_embedding no_position_embedding"),
 )
 
 _KINDS = ("learned_absolute", "rope", "none")
+_STRETCHES = ("llama3", "yarn", "longrope")
 
 
 def options(reading: Reading) -> dict[str, Any]:
@@ -62,9 +66,13 @@ def options(reading: Reading) -> dict[str, Any]:
 
 
 def _scaling(reading: Reading) -> dict[str, Any] | None:
-    kind = reading["rope_scaling_type"] and reading.choose("rope_scaling_type", {"llama3": "llama3", "yarn": "yarn"})
+    kind = reading["rope_scaling_type"] and reading.choose("rope_scaling_type", {each: each for each in _STRETCHES})
     scaling = None
-    if kind == "yarn":
+    if kind != "longrope":
+        reading.pass_over("it is for LongRoPE", "short_factor", "long_factor", "short_mscale", "long_mscale")
+    if kind == "longrope":
+        scaling = _longrope(reading)
+    elif kind == "yarn":
         factor = reading["yarn_scaling_factor"] or reading["rope_scaling_factor"] or 1.0
         scaling = _yarn(reading, factor, reading["rope_scaling_mscale"], reading["rope_scaling_mscale_all_dim"])
     elif kind or reading["use_rope_scaling"]:
@@ -81,6 +89,24 @@ def _scaling(reading: Reading) -> dict[str, Any] | None:
     if slower and slower != 1 and scaling:
         reading.refuse("rotary_seq_len_interpolation_factor", "two scalings of RoPE at once are not supported")
     return scaling or ({"rope_type": "linear", "factor": slower} if slower and slower != 1 else None)
+
+
+def _longrope(reading: Reading) -> dict[str, Any]:
+    """MindSpeed chooses the factors by seq_length. We go by each example, so a long job has the long ones twice."""
+    reading.require("short_factor", "long_factor", "original_max_position_embeddings", "seq_length")
+    original = reading["original_max_position_embeddings"]
+    used = "long" if reading["seq_length"] > original else "short"
+    stretch = max(1.0, reading["max_position_embeddings"] / original)
+    is_stated = reading["short_mscale"] and reading["long_mscale"]
+    usual = math.sqrt(1 + math.log(stretch) / math.log(max(original, 2)))
+    return {
+        "rope_type": "longrope",
+        "factor": stretch,
+        "original_max_position_embeddings": original,
+        "short_factor": reading[f"{used}_factor"],
+        "long_factor": reading["long_factor"],
+        "attention_factor": reading[f"{used}_mscale"] if is_stated else usual,
+    }
 
 
 def _yarn(reading: Reading, factor: float, mscale: float, all_dim: float) -> dict[str, Any]:

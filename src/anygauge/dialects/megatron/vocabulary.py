@@ -36,6 +36,7 @@ _TYPES = {
     "PretrainedFromHF": ("folder", 128256),
     "SFTTokenizer": ("folder", 131072),
     "TikTokenizer": ("stated", 131072),
+    "MagistralTokenizer": ("stated", 131072),
     "NullTokenizer": ("none", 131072),
 }
 _MARKERS = ("<CLS>", "<SEP>", "<EOD>", "<MASK>")

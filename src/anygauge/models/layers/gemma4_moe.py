@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
-from torch.nn.functional import embedding
+from torch.nn.functional import embedding, pad
 
 from anygauge.kernels.cases.case import Case
 from anygauge.kernels.cases.dense import RmsNormCase
@@ -69,7 +69,7 @@ class Gemma4MoE(MoE):
         # Both are rounded first, as FSDP2 would have, so that every layout makes the same choices.
         gain, scales = (each.to(x.dtype).float() for each in (self.router_gain, self.expert_scales))
         chosen, weights = super().route(rms_norm(x, gain * len(gain) ** -0.5, self.pre_norm.eps), own, context)
-        return chosen, weights * embedding(chosen, scales[:, None])[..., 0]
+        return chosen, weights * embedding(chosen, pad(scales, (0, 1))[:, None])[..., 0]  # a dropped row has none
 
     def to_experts(self, x: Tensor) -> Tensor:
         return self.pre_norm(x)

@@ -1,4 +1,4 @@
-"""A mixture of experts: every token goes to a few feed-forward networks of many, and none is dropped.
+"""A mixture of experts: every token goes to a few feed-forward networks of many.
 
 The experts' matrices are never cut by tensor parallelism. Each of those ranks routes its own stretch of the tokens.
 """
@@ -202,7 +202,8 @@ class MoE(PlacedModule):
         return [PermutationCase(self.experts.down.outputs, self.router.routing.per_token)]
 
     def _counts(self, chosen: Tensor) -> Tensor:
-        return count_keys(chosen, torch.ones_like(chosen), self.router.routing.experts)[: self.expert_count]
+        """A number past the last expert's stands for a row that goes to none."""
+        return count_keys(chosen, torch.ones_like(chosen), self.router.routing.experts + 1)[: self.expert_count]
 
     def _routed_here(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         by_expert = Permutation.sorting(chosen)

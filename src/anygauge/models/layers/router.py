@@ -47,7 +47,7 @@ class Routing:
 
 
 class Router(PlacedModule):
-    """A variant overrides `choose`, and has a `Routing` that builds it."""
+    """A variant overrides `choose` or `forward`, and has a `Routing` that builds it."""
 
     weight: nn.Parameter
     bias: Tensor
@@ -95,11 +95,15 @@ class Router(PlacedModule):
             moves = (load.mean() - load).sign().float()
             self.bias += rate * (moves - moves.mean())
 
+    def gathered(self, rows: Tensor, own: slice, context: Context) -> Tensor:
+        """From the rows of the `own` stretch to those of the whole pack, with the context ranks' end to end."""
+        rows = all_reduce(pad(rows, (0, 0, own.start, len(context.real) - own.stop)), self.mesh.tensor)
+        return rows if self.mesh.context.size == 1 else all_gather(rows, self.mesh.context)
+
     def _balanced(self, logits: Tensor, own: slice, context: Context) -> Tensor:
         """Every rank that has a part of the pack balances all of it."""
         mesh, whole, tokens = self.mesh, context.whole, len(context.real)
-        logits = all_reduce(pad(logits, (0, 0, own.start, tokens - own.stop)), mesh.tensor)
-        logits = logits if mesh.context.size == 1 else all_gather(logits, mesh.context)
+        logits = self.gathered(logits, own, context)
         places, examples = whole.places.flatten(), np.cumsum(whole.positions == 0) - 1
         owners, real = (upload(each[places], logits.device) for each in (examples, whole.real.astype(np.float32)))
         everyones = balanced_scores(logits, owners, real, len(whole.lengths))

@@ -86,6 +86,9 @@ def with_recorded_choices(job: Job, earlier: Record) -> Job:
     job.data.date = job.data.date or earlier.job.data.date
     if earlier.began_in_format == 1 and job.data.system and job.data.system.strip() == earlier.job.data.system:
         job.data.system = earlier.job.data.system  # `data.system=` then lost the spaces around its text
+    weight = earlier.job.train.balance_loss_weight
+    if earlier.began_in_format == 1 and weight and weight == job.origin.first_balance_weight:
+        job.train.balance_loss_weight = weight  # MindSpeed's softmax_topk then got a loss that it does not have
     before, lora = earlier.job.lora, job.lora
     if earlier.began_in_format == 1 and before and before.adapter and lora and not lora.extra_modules:
         lora.extra_modules = before.extra_modules  # the tables that came with an adapter then always trained
