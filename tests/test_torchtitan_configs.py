@@ -133,6 +133,36 @@ def test_what_only_running_would_tell_is_refused(line, message, own, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+NPU = """\
+from torchtitan.protocols.model_converter import ModelConvertersContainer
+from torchtitan_npu.config.configs import OptimizerConfig, TrainerConfig, TrainingConfig
+from torchtitan_npu.converters import get_model_converter_config
+from . import model_registry
+
+def job():
+    return TrainerConfig(
+        model_spec=model_registry("671B_debug_16die"),
+        model_converters=ModelConvertersContainer.Config(converters=[get_model_converter_config("npu_gmm")]),
+        optimizer=OptimizerConfig(lr=2e-4, swap_optimizer=True),
+        training=TrainingConfig(global_batch_size=16, seq_len=8192, num_mtp_modules=1),
+    )
+"""
+
+
+def test_torchtitan_npus_configs_have_their_own_flavours(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "torchtitan_npu/models/deepseek_v3").mkdir(parents=True)
+    (folder / "config_registry.py").write_text(NPU)
+    job = flags(line := "--module torchtitan_npu.models.deepseek_v3 --config job")
+    family = ModelSpec.find(job.model.model_copy(update={"tokenizer": None}), None).family
+    assert (family.num_hidden_layers, family.n_routed_experts, family.rope_scaling.factor) == (4, 8, 40)
+    assert (job.optimizer.lr, job.train.batch_size, job.train.mtp_weight) == (2e-4, 16, 0.3)
+    assert job.parallel.offload_optimizer and job.data.attend_across_documents
+    (folder / "config_registry.py").write_text(NPU.replace("npu_gmm", "npu_quant"))
+    with pytest.raises(InputError, match="npu_quant: of the converters"):
+        flags(line)
+
+
 def test_a_flag_stands_in_for_what_is_not_known(own):
     assert own("c.training.steps = int(os.environ['STEPS'])", more="--training.steps 7").train.steps == 7
 

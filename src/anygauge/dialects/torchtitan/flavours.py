@@ -55,8 +55,8 @@ def _deepseek(*sizes: float, mscale: float = 1.0, **more: Any) -> Flavour:
     return Flavour("deepseek_v3", config | {"n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5} | more, mscale=mscale)
 
 
-def _sparse(*sizes: float) -> Flavour:
-    return replace(_deepseek(*sizes, rms_norm_eps=1e-6), preset="deepseek_v32")
+def _sparse(*sizes: float, **more: Any) -> Flavour:
+    return replace(_deepseek(*sizes, rms_norm_eps=1e-6, **more), preset="deepseek_v32")
 
 
 def _masked(flavour: Flavour) -> Flavour:
@@ -119,6 +119,22 @@ FLAVOURS = {
     "deepseek_v32": _DEEPSEEK_V32,
     "simple_fsdp.llama3": _LLAMA3,
     "simple_fsdp.deepseek_v3": _DEEPSEEK_V3,
+}
+
+# torchtitan-npu's Python configs of June 2026 name other sizes than its TOML did. V3.2's 671B_debug_4_layers is left
+# out: its positions start again with each document, and its attention does not.
+_SMALL_HEADS = {"q_lora_rank": 64, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+NPU_FLAVOURS = {
+    "deepseek_v3": {
+        "671B_debug": _DEEPSEEK_V3["671B_debug"],
+        "671B_debug_4layers_256experts": _deepseek(129_280, 7168, 18_432, 4, 128, 3, 2048, 256, 8, 2.5),
+        "671B_debug_16die": _deepseek(129_280, 7168, 18_432, 4, 128, 3, 2048, 8, 8, 2.5),
+        "671B_debug_128die": _DEEPSEEK_V3["671B_debug_128die"],
+    },
+    "deepseek_v32": {
+        "smoketest": _sparse(129_280, 128, 256, 2, 4, 1, 64, 8, 8, 1.0, **_SMALL_HEADS),
+        "671B_debug_128die": _DEEPSEEK_V32["671B_debug_128die"],
+    },
 }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from anygauge.dialects.reading import Reading
 from anygauge.dialects.rules import OUR_FP8
-from anygauge.dialects.torchtitan.flavours import FLAVOURS, LATER_FLAVOURS, Flavour
+from anygauge.dialects.torchtitan.flavours import FLAVOURS, LATER_FLAVOURS, NPU_FLAVOURS, Flavour
 from anygauge.models.source import presets
 
 _FASTER_KERNELS = """npu_rms_norm npu_rope npu_permute npu_gmm npu_dsa npu_fusion_attention npu_expert_parallel
@@ -57,7 +57,8 @@ def _flavour(reading: Reading, is_loaded: bool) -> Flavour | None:
     if reading["version"] in ("2026-02", "2026-06"):
         then = "August 2026, but for YaRN" if _is_later(reading) else "0.2.2"
         reading.change("version", f"the config does not say its version. Its model is read as that of {then}")
-    flavours = reading.choose("model.name", LATER_FLAVOURS if _is_later(reading) else FLAVOURS)
+    models = NPU_FLAVOURS if reading["version"] == "npu" else LATER_FLAVOURS if _is_later(reading) else FLAVOURS
+    flavours = reading.choose("model.name", models)
     if not (flavours and (flavour := reading.choose("model.flavor", flavours))):
         return None
     if reading["model_spec.attn_backend"]:

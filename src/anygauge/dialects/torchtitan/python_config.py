@@ -17,7 +17,9 @@ _Keys = Iterator[tuple[str, Any]]
 _SHIPPED = re.compile(r"(?:torchtitan\.(?:models|experiments)\.)?(?:graph_trainer\.)?(\w+)(?:\.config_registry)?")
 _MODEL = re.compile(r"torchtitan\.(?:models|experiments\.(?:graph_trainer|torchft|ft))\.(\w+)\.model_registry")
 _RECOMPUTATION = re.compile(r"activation[-_]checkpoint:[\w-]+")  # tyro's subcommand, which has no dashes before it
-_TRAINERS = ("Trainer", "FaultTolerantTrainer", "GraphTrainer")
+_NPU_MODEL = re.compile(r"torchtitan_npu\.models\.(\w+)\.model_registry")
+_NPU_CLASSES = ("torchtitan_npu.config.configs.", "torchtitan_npu.patches.optimizer.swap_optimizer.")
+_TRAINERS = ("Trainer", "FaultTolerantTrainer", "GraphTrainer", f"{_NPU_CLASSES[0]}TrainerConfig")
 _CLASSES = {"loss", "tokenizer"}  # sections whose class is a key too
 _HUB_KEYS = {"path": "source", "name": "config", "split": "split", "revision": "revision"}
 _TOKENS = "training.num_tokens_per_microbatch_per_dp_rank"
@@ -95,7 +97,9 @@ def _config(reader: Interpreter, module: str, name: str) -> Any:
 def _built_in(name: str, given: dict[Any, Any]) -> Any:
     """torchtitan's own helpers."""
     module, _, function = name.rpartition(".")
-    if not module.startswith("torchtitan."):
+    if name == "torchtitan_npu.converters.get_model_converter_config":
+        return Imported(str(given.get(0, given.get("name"))))
+    if not (module.startswith("torchtitan.") or _NPU_MODEL.fullmatch(name)):
         return None
     if function == "default_adamw":
         return adamw(**{"lr" if key == 0 else key: value for key, value in given.items()})
@@ -128,7 +132,8 @@ class _Flattening:
         sections = dict(config.fields)
         loader, optimizer = sections.pop("dataloader", None), sections.pop("optimizer", None)
         has_groups = isinstance(optimizer, Imported) and "param_groups" in optimizer.fields
-        yield "version", "2026-08" if _kind(loader) == "GrainDataLoader" else "2026-06" if has_groups else "2026-02"
+        version = "2026-08" if _kind(loader) == "GrainDataLoader" else "2026-06" if has_groups else "2026-02"
+        yield "version", "npu" if _NPU_MODEL.fullmatch(_kind(sections.get("model_spec"))) else version
         yield from self._model(sections.pop("model_spec", None))
         yield from self._loader("dataloader", loader) if loader else ()
         yield from self._optimizer(optimizer) if has_groups else self._section("optimizer", optimizer)
@@ -147,7 +152,7 @@ class _Flattening:
     def _section(self, name: str, value: Any) -> _Keys:
         if (
             isinstance(value, Imported)
-            and value.name.startswith("torchtitan.")
+            and value.name.startswith(("torchtitan.", *_NPU_CLASSES))
             and (name in _CLASSES or name not in KEYS)
         ):
             own = {key: each for key, each in value.fields.items() if not _is_only_read(each, value, key)}
@@ -164,7 +169,9 @@ class _Flattening:
         return Unknown(_kind(value)) if isinstance(value, Imported | Function) else value
 
     def _model(self, spec: Any) -> _Keys:
-        if not (isinstance(spec, Imported) and (found := _MODEL.fullmatch(spec.name))):
+        if not (
+            isinstance(spec, Imported) and (found := _MODEL.fullmatch(spec.name) or _NPU_MODEL.fullmatch(spec.name))
+        ):
             name = spec.name if isinstance(spec, Imported) else _kind(spec)
             raise InputError(f"This config's model_spec comes from {name}. Only torchtitan's own models are supported.")
         yield "model_spec.name", found[1]

@@ -137,7 +137,8 @@ class Interpreter:
         if level:
             parts = (*path.parents[level - 1].parts, *(module.split(".") if module else ()))
             file: Path | None = Path(*parts).with_suffix(".py")
-            start = max((place for place, part in enumerate(parts) if part == "torchtitan"), default=len(parts) - 1)
+            packages = (place for place, part in enumerate(parts) if part in ("torchtitan", "torchtitan_npu"))
+            start = max(packages, default=len(parts) - 1)
             module = ".".join(parts[start:])
         else:
             file = module_file(str(module)) if str(module).endswith("config_registry") else None
