@@ -358,7 +358,7 @@ def test_fp8_becomes_the_precision():
 
 
 def test_all_that_is_refused_is_named_at_once_and_only_when_it_is_on():
-    on = "--fp4-format e2m1 --position-embedding-type alibi --moe-expert-capacity-factor 1 --optimizer sgd"
+    on = "--fp4-format e2m1 --position-embedding-type alibi --moe-expert-rank-capacity-factor 1 --optimizer sgd"
     with pytest.raises(InputError) as refusal:
         flags(f"{on} --weight-decy 0.1 --fp8-formt e4m3")
     for part in ("fp4_format=e2m1", "alibi", "dropping tokens", "sgd", "mean weight_decay?", "key fp8_formt"):

@@ -81,15 +81,30 @@ class DeepSeekMixture(Transformer):
         return layer >= self.first_k_dense_replace
 
 
-class DeepSeekV3(DeepSeekMixture):
+class LatentAttention(Transformer):
+    """The sizes of DeepSeek's attention, which LongCat has too."""
+
     other_keys = (*Transformer.other_keys, "num_key_value_heads")
 
-    max_position_embeddings: PositiveInt = 4096
-    q_lora_rank: NonNegativeInt | None = 1536
     kv_lora_rank: PositiveInt = 512
     qk_nope_head_dim: PositiveInt = 128
     qk_rope_head_dim: PositiveInt = 64
     v_head_dim: PositiveInt = 128
+
+    @model_validator(mode="after")
+    def _sizes_fit(self) -> Self:
+        if self.qk_rope_head_dim % 2:
+            raise ValueError("qk_rope_head_dim must be an even number")
+        return self
+
+    @property
+    def rotary_size(self) -> int:
+        return self.qk_rope_head_dim
+
+
+class DeepSeekV3(DeepSeekMixture, LatentAttention):
+    max_position_embeddings: PositiveInt = 4096
+    q_lora_rank: NonNegativeInt | None = 1536
     rope_interleave: bool = True
     attention_bias: Literal[False] = False
     moe_layer_freq: Literal[1] = 1
@@ -102,16 +117,6 @@ class DeepSeekV3(DeepSeekMixture):
         if config.get("model_type") == "kimi_k2":  # transformers opens it only under this name
             config["model_type"] = "deepseek_v3"
         return {key: value for key, value in config.items() if key not in _DERIVED_KEYS}
-
-    @model_validator(mode="after")
-    def _sizes_fit(self) -> Self:
-        if self.qk_rope_head_dim % 2:
-            raise ValueError("qk_rope_head_dim must be an even number")
-        return self
-
-    @property
-    def rotary_size(self) -> int:
-        return self.qk_rope_head_dim
 
     def mixer(self, layer: int) -> MLAConfig:
         sizes = (self.kv_lora_rank, self.qk_nope_head_dim, self.v_head_dim)

@@ -1,12 +1,12 @@
 """LongCat-Flash (arXiv:2509.01322). A layer has two attentions and two MLPs, and one mixture that runs beside them."""
 
 from dataclasses import replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from anygauge.models.config import Layer, ModelConfig, Sublayer
-from anygauge.models.families.llama import Transformer
+from anygauge.models.families.deepseek import LatentAttention
 from anygauge.models.families.storage import Spelling, Storage
 from anygauge.models.layers.mlp import MLPConfig
 from anygauge.models.layers.router import Routing
@@ -15,8 +15,7 @@ from anygauge.models.layers.shortcut_moe import ScaledMLAConfig, ShortcutMLPConf
 _DERIVED_KEYS = ("head_dim", "qk_head_dim")
 
 
-class LongcatFlash(Transformer):
-    other_keys = (*Transformer.other_keys, "num_key_value_heads")
+class LongcatFlash(LatentAttention):
     other_spellings: ClassVar[dict[str, str]] = {
         "num_local_experts": "n_routed_experts",
         "num_experts_per_tok": "moe_topk",
@@ -30,10 +29,6 @@ class LongcatFlash(Transformer):
     rms_norm_eps: PositiveFloat = 1e-5
     rope_theta: PositiveFloat = 1e7
     q_lora_rank: PositiveInt = 1536
-    kv_lora_rank: PositiveInt = 512
-    qk_nope_head_dim: PositiveInt = 128
-    qk_rope_head_dim: PositiveInt = 64
-    v_head_dim: PositiveInt = 128
     n_routed_experts: PositiveInt = 512
     zero_expert_num: NonNegativeInt = 256
     moe_topk: PositiveInt = 12
@@ -58,16 +53,6 @@ class LongcatFlash(Transformer):
     @classmethod
     def _completed(cls, config: dict[str, Any]) -> dict[str, Any]:
         return _with_usual_keys(config)
-
-    @model_validator(mode="after")
-    def _pairs_rotate(self) -> Self:
-        if self.qk_rope_head_dim % 2:
-            raise ValueError("qk_rope_head_dim must be an even number")
-        return self
-
-    @property
-    def rotary_size(self) -> int:
-        return self.qk_rope_head_dim
 
     def layer(self, index: int) -> Layer:
         last = ShortcutMLPConfig(self.ffn_hidden_size, name="mlps.1")
