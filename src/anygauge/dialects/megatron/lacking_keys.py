@@ -11,8 +11,7 @@ LACKING_LAYERS = table(
     ),
     refused(
         "this kind of attention",
-        """use_moba_attn kv_compress qk_l2_norm softmax_scale share_kvstates next_tockens enable_mla_scale_q_lora
-        enable_mla_scale_kv_lora""",
+        """use_moba_attn kv_compress qk_l2_norm softmax_scale share_kvstates next_tockens""",
     ),
     refused("sharing keys between layers", "cla_share_factor", 1),
     refused("ALiBi", "alibi_fusion_attn_type"),
@@ -26,7 +25,7 @@ LACKING_LAYERS = table(
     refused("scaling the embeddings, layers or logits", "scale_emb scale_depth dim_model_base output_multiplier_scale"),
     refused("scaling the embeddings", "embedding_multiplier_scale", 1),
     refused("a bias on the head", "add_output_layer_bias"),
-    refused("this kind of routing", "moe_apply_probs_on_input n_hash_layers num_zero_experts"),
+    refused("this kind of routing", "moe_apply_probs_on_input n_hash_layers"),
 )
 
 LACKING = table(
@@ -55,11 +54,11 @@ LACKING = table(
         """init_method init_method_xavier_uniform output_layer_init_method embedding_init_method
         embedding_init_method_std data_parallel_random_init""",
     ),
-    refused("dropping tokens", "moe_token_dropping moe_expert_capacity_factor moe_expert_rank_capacity_factor"),
+    refused("this way of dropping tokens", "moe_token_dropping moe_expert_rank_capacity_factor"),
     refused("DeepSpeed's mixture of experts", "moe_model_type", "megatron_moe"),
     refused("noise in the router", "moe_input_jitter_eps noisy_gate_policy"),
     refused("this loss on the router", "moe_device_level_aux_loss_coeff moe_comm_aux_loss_coeff"),
-    refused("forced routing, which only benchmarks use,", "fix_router moe_router_force_*"),
+    refused("forcing an uneven load on the experts", "moe_router_force_biased"),
     refused("this kind of routing", "moe_use_sinkhorn moe_router_topk_limited_devices moe_enable_routing_replay"),
     refused("making experts from a dense model", "moe_use_upcycling"),
     refused("this kind of multi-token prediction", "mtp_use_repeated_layer mtp_detach_heads mtp_hsm"),
@@ -84,12 +83,12 @@ LACKING = table(
         """sgd_momentum lion_* ema_decay start_weight_decay end_weight_decay rl_* grpo_* langrl_* refit_method
         logits_save_* logits_load_* qad_teacher_load kl_temperature kl_loss_* lu_lora_lr* fim_rate fim_spm_rate
         fim_split_sample fim_fragment_rate fim_no_prefix fim_*_token relative_attention_* square_alibi_mask fill_neg_inf
-        alibi_diagonal_opposite yarn_correction_range_round_to_int longrope_freqs_type long_factor short_factor
-        long_mscale short_mscale qk_clip_alpha qk_clip_threshold mup_* mhc_* hc_* use_triton_mhc use_fused_mhc
+        alibi_diagonal_opposite yarn_correction_range_round_to_int
+        qk_clip_alpha qk_clip_threshold mup_* mhc_* hc_* use_triton_mhc use_fused_mhc
         index_skip_topk_offset dsa_indexer_skip_topk_offset experimental_attention_variant_loss_scale_func o_groups
         o_lora_rank sliding_window_size compress_ratios compress_rope_theta original_seq_len rope_theta rope_factor
-        max_batch_size moba_* use_triton_swiglu_limit gdp_* mamba_* moe_pad_expert_input_to_capacity
-        moe_token_drop_policy moe_train_capacity_factor moe_no_drop moe_dynamic_padding use_rts expert_interval
+        max_batch_size moba_* use_triton_swiglu_limit gdp_* mamba_*
+        moe_train_capacity_factor moe_no_drop moe_dynamic_padding use_rts expert_interval
         enable_token_rearrange_opt input_jitter moe_router_quantile_balancing_ema moe_upcycling_granularity
         shared_expert_gate_output_dimension mtp_spec error_injection_type fault_injector_* retro_* sample_rate
         encoder_tensor_model_parallel_size""",

@@ -6,7 +6,7 @@ from typing import Any
 
 from anygauge.dialects.reading import Reading
 from anygauge.dialects.rules import OUR_FP8
-from anygauge.dialects.torchtitan.flavours import FLAVOURS, LATER_FLAVOURS, Flavour
+from anygauge.dialects.torchtitan.flavours import FLAVOURS, LATER_FLAVOURS, NPU_FLAVOURS, Flavour
 from anygauge.models.source import presets
 
 _FASTER_KERNELS = """npu_rms_norm npu_rope npu_permute npu_gmm npu_dsa npu_fusion_attention npu_expert_parallel
@@ -43,6 +43,7 @@ def read_model(reading: Reading) -> Flavour | None:
     reading.settings["model.overrides"] = config | _predictors(reading)
     _read_converters(reading)
     _read_balancing(reading, flavour)
+    _read_forcing(reading, flavour)
     if flavour and flavour.preset == "deepseek_v3":
         reading.change("the two latent norms", "their epsilon is the published model's 1e-6, not 1e-5")
     return flavour
@@ -56,7 +57,8 @@ def _flavour(reading: Reading, is_loaded: bool) -> Flavour | None:
     if reading["version"] in ("2026-02", "2026-06"):
         then = "August 2026, but for YaRN" if _is_later(reading) else "0.2.2"
         reading.change("version", f"the config does not say its version. Its model is read as that of {then}")
-    flavours = reading.choose("model.name", LATER_FLAVOURS if _is_later(reading) else FLAVOURS)
+    models = NPU_FLAVOURS if reading["version"] == "npu" else LATER_FLAVOURS if _is_later(reading) else FLAVOURS
+    flavours = reading.choose("model.name", models)
     if not (flavours and (flavour := reading.choose("model.flavor", flavours))):
         return None
     if reading["model_spec.attn_backend"]:
@@ -130,15 +132,22 @@ def _read_converters(reading: Reading) -> None:
         reading.pass_over("the kernels are our own", "model.converters")
 
 
+def _read_forcing(reading: Reading, flavour: Flavour | None) -> None:
+    if flavour and not flavour.has_experts:
+        reading.pass_over("this model has no experts", "debug.moe_force_load_balance")
+    elif reading["debug.moe_force_load_balance"]:
+        reading.settings["train.forced_routing"] = True
+        reading.change(
+            "debug.moe_force_load_balance",
+            "the experts' turns start again with each example, where torchtitan's run through a rank's micro-batch",
+        )
+
+
 def _read_balancing(reading: Reading, flavour: Flavour | None) -> None:
-    if flavour is None:
+    if flavour is None or not flavour.has_experts or flavour.preset == "gpt":
         return
     lora = any(key.startswith("lora") for key in reading.around.overrides)
-    if not flavour.has_experts:
-        reading.pass_over("this model has no experts", "debug.moe_force_load_balance")
-    elif flavour.preset == "gpt":
-        return
-    elif _is_later(reading) and not flavour.is_deepseek and not reading.overridden("train.balance_loss_weight"):
+    if _is_later(reading) and not flavour.is_deepseek and not reading.overridden("train.balance_loss_weight"):
         why = "torchtitan balances its experts by a bias, which this model lacks here"
         reading.refuse("model.name", f"{why}. Set train.balance_loss_weight, to 0.001 for a loss in its place, or to 0")
     elif not flavour.is_deepseek:  # torchtitan gives Qwen3's routers a bias, and never moves it

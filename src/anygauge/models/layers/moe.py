@@ -1,4 +1,4 @@
-"""A mixture of experts: every token goes to a few feed-forward networks of many, and none is dropped.
+"""A mixture of experts: every token goes to a few feed-forward networks of many.
 
 The experts' matrices are never cut by tensor parallelism. Each of those ranks routes its own stretch of the tokens.
 """
@@ -16,12 +16,12 @@ from anygauge.kernels.cases.case import Case
 from anygauge.kernels.cases.experts import PermutationCase
 from anygauge.kernels.linear.projection import Rebuild
 from anygauge.kernels.permutation import Permutation
-from anygauge.models.config import InitStyle, ModelConfig, SublayerConfig
+from anygauge.models.config import InitStyle, Layer, ModelConfig, SublayerConfig
 from anygauge.models.layers.context import Context
 from anygauge.models.layers.costs import Exchange, Footprint, Setting, others, tensor_exit
 from anygauge.models.layers.experts import Experts, stacks_of
 from anygauge.models.layers.mlp import MLPConfig
-from anygauge.models.layers.router import Router, Routing, count_keys
+from anygauge.models.layers.router import Routing, count_keys
 from anygauge.parallel import tensor
 from anygauge.parallel.experts import Dispatch
 from anygauge.parallel.layout import Layout
@@ -126,20 +126,36 @@ class MoEConfig(SublayerConfig):
         return setting.gradient_of("experts.down") * setting.layout.uses_fsdp
 
 
+def with_routing(config: ModelConfig, kind: Callable[..., Routing]) -> ModelConfig:
+    """With another kind of router in every mixture. `kind` takes the fields of the family's own `Routing`."""
+
+    def rerouted(layer: Layer) -> Layer:
+        return tuple(
+            replace(each, config=replace(each.config, routing=kind(**vars(each.config.routing))))
+            if isinstance(each.config, MoEConfig)
+            else each
+            for each in layer
+        )
+
+    return replace(
+        config, layers=tuple(map(rerouted, config.layers)), predictors=tuple(map(rerouted, config.predictors))
+    )
+
+
 def _of_shared(setting: Setting) -> Setting:
     learning = {name.removeprefix("shared."): size for name, size in setting.learning.items()}
     return replace(setting, learning=learning)
 
 
 class MoE(PlacedModule):
-    """A variant overrides `route`, `to_experts` or `from_experts`. Each sees only this rank's stretch of the tokens."""
+    """A variant overrides the steps of `forward`. They route only this rank's stretch of the tokens."""
 
     dispatch = Dispatch
 
     def __init__(self, layer: str, sizes: MoEConfig, config: ModelConfig, mesh: Mesh) -> None:
         super().__init__()
-        self.mesh, self.legs = mesh, sizes.legs(mesh.layout)
-        self.router = Router(layer, f"{layer}.{sizes.router_name}", sizes.routing, config, mesh)
+        self.mesh, self.legs, self.expert_count = mesh, sizes.legs(mesh.layout), sizes.experts
+        self.router = sizes.routing.build(layer, f"{layer}.{sizes.router_name}", config, mesh)
         self.experts = Experts(layer, sizes.expert, sizes.routed_width(config.hidden), config, mesh)
         self.shared = sizes.shared.build(layer, config, mesh) if sizes.shared else None
 
@@ -154,19 +170,27 @@ class MoE(PlacedModule):
         start, size = mesh.tensor.part(len(x))
         own = slice(start, start + size)
         chosen, weights = self.route(x[own], own, context)
-        if mesh.expert.size == 1:
-            y = self._routed_here(self.to_experts(x[own]), chosen, weights)
-            shared = None if self.shared is None else self.shared(x, rebuild, context)
-        else:
-            y, shared = self.experts(self._exchange(chosen, x, rebuild, context), self.to_experts(x[own]), weights)
+        y, shared = self.through_experts(x, own, chosen, weights, rebuild, context)
         y = self.from_experts(y)
         if mesh.tensor.size > 1 and not mesh.layout.sequence:
             y = tensor.leave(pad(y, (0, 0, start, len(x) - own.stop)), mesh)
-        return y if shared is None else y + shared
+        return self.joined(y, shared, context)
 
     def route(self, x: Tensor, own: slice, context: Context) -> tuple[Tensor, Tensor]:
         chosen, weights = self.router(x, own, context)
         return chosen, weights
+
+    def through_experts(
+        self, x: Tensor, own: slice, chosen: Tensor, weights: Tensor, rebuild: Rebuild | None, context: Context
+    ) -> tuple[Tensor, Tensor | None]:
+        """The results of the routed experts, and of the shared one."""
+        if self.mesh.expert.size > 1:
+            return self.experts(self._exchange(chosen, x, rebuild, context), self.to_experts(x[own]), weights)
+        y = self._routed_here(self.to_experts(x[own]), chosen, weights)
+        return y, None if self.shared is None else self.shared(x, rebuild, context)
+
+    def joined(self, routed: Tensor, shared: Tensor | None, context: Context) -> Tensor:
+        return routed if shared is None else routed + shared
 
     def to_experts(self, x: Tensor) -> Tensor:
         return x
@@ -178,7 +202,8 @@ class MoE(PlacedModule):
         return [PermutationCase(self.experts.down.outputs, self.router.routing.per_token)]
 
     def _counts(self, chosen: Tensor) -> Tensor:
-        return count_keys(chosen, torch.ones_like(chosen), self.router.routing.experts)
+        """A number past the last expert's stands for a row that goes to none."""
+        return count_keys(chosen, torch.ones_like(chosen), self.router.routing.experts + 1)[: self.expert_count]
 
     def _routed_here(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         by_expert = Permutation.sorting(chosen)

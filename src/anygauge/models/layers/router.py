@@ -42,8 +42,13 @@ class Routing:
                 f"num_experts_per_tok is above the {reachable} experts in topk_group of the n_group groups"
             )
 
+    def build(self, layer: str, name: str, config: ModelConfig, mesh: Mesh) -> "Router":
+        return Router(layer, name, self, config, mesh)
+
 
 class Router(PlacedModule):
+    """A variant overrides `choose` or `forward`, and has a `Routing` that builds it."""
+
     weight: nn.Parameter
     bias: Tensor
     logit_bias: nn.Parameter | None
@@ -68,10 +73,7 @@ class Router(PlacedModule):
         bias = None if self.logit_bias is None else self.logit_bias.to(x.dtype).float()
         logits = linear(x.float(), self.weight.to(x.dtype), bias, Rebuild(Tensor.float, x))
         scores = logits.sigmoid() if routing.scoring == "sigmoid" else logits.softmax(1)
-        if context.loss_context is not None and context.loss_context.objective.sinkhorn:
-            chosen = self._balanced(logits.detach(), own, context).topk(routing.per_token).indices
-        else:
-            chosen = self._choose(scores.detach())
+        chosen = self.choose(logits.detach(), scores.detach(), own, context)
         weights = scores.gather(1, chosen)
         if routing.normalised:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
@@ -82,17 +84,26 @@ class Router(PlacedModule):
             weights = self._with_z_loss(weights, logits, context.real[own], context.loss_context)
         return chosen, weights * routing.scale
 
+    def choose(self, logits: Tensor, scores: Tensor, own: slice, context: Context) -> Tensor:
+        if context.loss_context is not None and context.loss_context.objective.sinkhorn:
+            return self._balanced(logits, own, context).topk(self.routing.per_token).indices
+        return self._best(scores)
+
     def move_bias(self, load: Tensor, rate: Tensor) -> None:
         """By the whole step's load. The biases keep their mean. A frozen router's are in no checkpoint, and stay."""
         if self.weight.requires_grad:
             moves = (load.mean() - load).sign().float()
             self.bias += rate * (moves - moves.mean())
 
+    def gathered(self, rows: Tensor, own: slice, context: Context) -> Tensor:
+        """From the rows of the `own` stretch to those of the whole pack, with the context ranks' end to end."""
+        rows = all_reduce(pad(rows, (0, 0, own.start, len(context.real) - own.stop)), self.mesh.tensor)
+        return rows if self.mesh.context.size == 1 else all_gather(rows, self.mesh.context)
+
     def _balanced(self, logits: Tensor, own: slice, context: Context) -> Tensor:
         """Every rank that has a part of the pack balances all of it."""
         mesh, whole, tokens = self.mesh, context.whole, len(context.real)
-        logits = all_reduce(pad(logits, (0, 0, own.start, tokens - own.stop)), mesh.tensor)
-        logits = logits if mesh.context.size == 1 else all_gather(logits, mesh.context)
+        logits = self.gathered(logits, own, context)
         places, examples = whole.places.flatten(), np.cumsum(whole.positions == 0) - 1
         owners, real = (upload(each[places], logits.device) for each in (examples, whole.real.astype(np.float32)))
         everyones = balanced_scores(logits, owners, real, len(whole.lengths))
@@ -106,7 +117,7 @@ class Router(PlacedModule):
         loss_context.record("router_z_loss", self.layer, loss)
         return with_loss(weights, loss, loss_context.objective.router_z_weight * loss_context.per_token)
 
-    def _choose(self, scores: Tensor) -> Tensor:
+    def _best(self, scores: Tensor) -> Tensor:
         routing = self.routing
         if routing.has_bias:
             scores = scores + self.bias
