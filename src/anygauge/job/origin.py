@@ -18,6 +18,5 @@ class Origin:
     dry_run: bool = field(default=False, compare=False)
     schedule_by_length: bool = field(default=False, compare=False)  # its keys were worked out from the run's steps
     rank_batch: RankBatch | None = field(default=None, compare=False)
-    first_balance_weight: float | None = field(
-        default=None, compare=False
-    )  # as the first release read it, if otherwise
+    # train.balance_loss_weight as the first release read it, where that differs.
+    first_balance_weight: float | None = field(default=None, compare=False)
