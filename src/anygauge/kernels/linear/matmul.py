@@ -11,6 +11,7 @@ import time
 import torch
 from torch import Tensor
 
+from anygauge.job.environment import environment
 from anygauge.job.places import cache_folder, write_atomically
 from anygauge.kernels import dispatch
 from anygauge.kernels.dispatch import Fast
@@ -63,6 +64,15 @@ def prefers_onednn(x: Tensor, work: int) -> bool:
     return work >= MIN_ONEDNN_WORK and x.dtype == torch.float32 and dispatch.allows(Fast.ONEDNN, x.device)
 
 
+def with_small_caches(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """oneDNN and PyTorch's layer over it each keep the last 1,024 shapes, and read these sizes at their first use.
+
+    Every micro-batch has new shapes. Their entries lie between its activations, and keep the heap from being reused.
+    Two lanes of a dense model need 16 at a time.
+    """
+    return environment({"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "24", "LRU_CACHE_CAPACITY": "1"})
+
+
 @functools.cache
 def cpu_library() -> str:
     """Measured once per machine and stored, so that timing noise can't change a resumed run's rounding."""
@@ -72,7 +82,8 @@ def cpu_library() -> str:
     record = cache_folder() / f"matmul-{hashlib.sha256(machine.encode()).hexdigest()[:16]}"
     with contextlib.suppress(OSError):
         return record.read_text(encoding="utf-8")
-    library = _time_libraries()
+    with with_small_caches(torch.device("cpu")):
+        library = _time_libraries()
     with contextlib.suppress(OSError):
         record.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(record, library)

@@ -13,6 +13,7 @@ from anygauge.kernels.attention import flash
 from anygauge.kernels.cases import attention, dense, experts, products, recurrent
 from anygauge.kernels.cases.case import Case
 from anygauge.kernels.dispatch import Fast
+from anygauge.kernels.linear import matmul
 from anygauge.training.trials import conditions, step_cases
 
 Condition = Callable[[Compute], str | None]
@@ -68,7 +69,8 @@ TABLE = {path.name: path for path in (
     FastPath(Fast.MXFP4, products.Mxfp4Case, conditions.triton),
     FastPath(Fast.LORA, products.LoraCase, conditions.triton_tensor_cores, rivals=()),
     FastPath(Fast.FP32_GRADIENTS, products.ProductCase, conditions.fp32_gradients),
-    FastPath(Fast.ONEDNN, products.ProductCase, conditions.onednn, slower=conditions.onednn_is_slower),
+    FastPath(Fast.ONEDNN, products.ProductCase, conditions.onednn, slower=conditions.onednn_is_slower,
+             setup=matmul.with_small_caches),
     FastPath(Fast.FUSED_ADAMW, step_cases.AdamWCase, conditions.fused_adamw),
     FastPath(Fast.CUDA_GRAPHS, step_cases.ReplayCase, conditions.cuda_graphs, needs=(Fast.FUSED_ADAMW,),
              whole_step=True),
