@@ -204,6 +204,17 @@ def test_linear(product_device, dtype):
     compare(linear, F.linear, [(20, 16), (24, 16), (24,)], product_device, dtype)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_gets_no_weight_with_gaps(monkeypatch, switch_on):
+    switch_on([Fast.ONEDNN])
+    monkeypatch.setattr(matmul, "MIN_ONEDNN_WORK", 0)
+    real, given = torch.ops.mkldnn._linear_pointwise, []
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda *each: given.append(each[1]) or real(*each))
+    dy, x = torch.randn(20, 24), torch.randn(20, 32)[:, :16]
+    assert_near(matmul.weight_gradient(dy, x, torch.float32), dy.double().T @ x.double(), 1e-6)
+    assert [weight.is_contiguous() or weight.T.is_contiguous() for weight in given] == [True]
+
+
 def test_a_weights_gradient_in_several_slabs(product_device, monkeypatch):
     monkeypatch.setattr(matmul, "_SLAB_ROWS", 17)
     compare(linear, F.linear, [(20, 16), (40, 16), (40,)], product_device, torch.float32)

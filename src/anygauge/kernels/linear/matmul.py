@@ -30,7 +30,7 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
 def add_product(base: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """`base + product(x, weight)`, added inside the product. May overwrite `base`."""
     if _use_onednn(x, weight):
-        return torch.ops.mkldnn._linear_pointwise.binary(x, base, weight, None, "add")
+        return torch.ops.mkldnn._linear_pointwise.binary(x, base, _gapless(weight), None, "add")
     return base.addmm_(x, weight.T)
 
 
@@ -112,4 +112,9 @@ def _use_onednn(x: Tensor, weight: Tensor) -> bool:
 
 
 def _onednn_product(x: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(x, _gapless(weight), None, "none", [], "")
+
+
+def _gapless(weight: Tensor) -> Tensor:
+    """For some columns of a wider matrix, oneDNN falls back to code that is hundreds of times slower."""
+    return weight if weight.T.is_contiguous() else weight.contiguous()
