@@ -18,7 +18,6 @@ from anygauge.kernels.cases.attention import PackedAttentionCase
 from anygauge.models.hf import attention, comparison
 from anygauge.models.kv_cache import KVCache
 from anygauge.models.language_model import COMPARED
-from anygauge.models.loss import sequence_log_probabilities
 from anygauge.models.low_precision import fp8_products
 from anygauge.training.trials.selection import cases_of
 
@@ -117,6 +116,10 @@ def test_one_pair_on_a_tied_embedding_serves_the_fused_head_too(cohere, tmp_path
     for each in (fast, plain):
         assert_near(support.accumulate_gradients(each, [pack(EXAMPLES)]), own_loss(theirs, EXAMPLES), 1e-5)
     assert_near(support.our_gradients(fast), support.our_gradients(plain))
+
+
+def sequence_log_probabilities(head, pack, context):
+    return head.sequence_log_probabilities()
 
 
 def test_each_examples_log_probability_is_its_own(cohere):
