@@ -94,7 +94,7 @@ def main() -> None:
     has_gpu = gibibytes > 0
     if options.short:  # each needs nothing from the network
         everything = [name for name in everything[1:-1] if (WORKLOADS[name].device == "cuda") == has_gpu]
-    names = options.workloads or everything
+    names, turns = options.workloads or everything, options.repeats or (1 if options.short else 5)
     for name in (name for name in names if name != _SPARSE):
         workload = WORKLOADS[name]
         if workload.device == "cuda" and not has_gpu:
@@ -106,9 +106,7 @@ def main() -> None:
         peers = workload.peers if options.peers is None else options.peers
         contenders = (OURS, *peers, *[FLOOR] * (not (workload.pretrains or options.short)))
         outcomes.append(Outcome(name, {contender: [] for contender in contenders}))
-        for _ in range(
-            options.repeats or (1 if options.short else 5)
-        ):  # by turns, so that a busy spell on the machine hits all alike
+        for _ in range(turns):  # by turns, so that a busy spell on the machine hits all alike
             for contender, runs in outcomes[-1].runs.items():
                 runs.append(measure_apart(contender, workload, options.lengths, options.short))
         print_contenders(outcomes[-1])

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import hashlib
 import time
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -41,8 +42,8 @@ def weight_gradient(dy: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     if not _use_onednn(dy.T, x.T):
         return dy.T @ x
     gradient = x.new_empty((dy.shape[1], x.shape[1]))
-    for rows in spans(len(gradient), _SLAB_ROWS):
-        gradient[rows] = _onednn_product(dy.T[rows], x.T)
+    for rows, slab in _onednn_gradient(dy, x):
+        gradient[rows] = slab
     return gradient
 
 
@@ -51,8 +52,8 @@ def add_weight_gradient(total: Tensor, dy: Tensor, x: Tensor) -> None:
     if _sums_in_fp32(x, total.dtype):
         torch.addmm(total, dy.T, x, out_dtype=total.dtype, out=total)
     elif _use_onednn(dy.T, x.T):
-        for rows in spans(len(total), _SLAB_ROWS):
-            total[rows].add_(_onednn_product(dy.T[rows], x.T))
+        for rows, slab in _onednn_gradient(dy, x):
+            total[rows].add_(slab)
     elif x.dtype == total.dtype:
         total.addmm_(dy.T, x)
     else:
@@ -113,6 +114,13 @@ def _use_onednn(x: Tensor, weight: Tensor) -> bool:
 
 def _onednn_product(x: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, _gapless(weight), None, "none", [], "")
+
+
+def _onednn_gradient(dy: Tensor, x: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """A weight's gradient, a slab of rows at a time."""
+    inputs = _gapless(x.T)  # once for all slabs
+    for rows in spans(dy.shape[1], _SLAB_ROWS):
+        yield rows, _onednn_product(dy.T[rows], inputs)
 
 
 def _gapless(weight: Tensor) -> Tensor:
