@@ -290,8 +290,9 @@ def failure_of(job):
 
 
 def test_a_reward_that_fails_on_one_rank_stops_all_after_a_save(make_job):
-    first, second = on_ranks(2, failure_of, make_job("grpo.rewards=broken"))
-    assert "line 6" in first and "step-000001" in first and "another rank failed" in second
+    # Both ranks learn of the failure, and whichever is first tells it.
+    short, told = sorted(on_ranks(2, failure_of, make_job("grpo.rewards=broken")), key=len)
+    assert "line 6" in told and "step-000001" in told and "another rank failed" in short
 
 
 def test_the_built_in_rewards_score_as_the_docs_say(make_job, tmp_path):
