@@ -16,7 +16,8 @@ anygauge's own opinion of it. Each of these is one job, whatever it trains:
 
 A script counts once, by its first such command, and copies of a job in one checkout count once. A script is left out,
 and counted as `unread`, if all that is wrong is a value that comes from its arguments or from a command's output.
-The exit status is 1 if a job crashed.
+A job that is taken, but with other tokens, batch, rates, trained modules or loss, `differs`. The share is of the jobs
+that convert and mean the same run. The exit status is 1 if a job crashed.
 """
 
 import argparse
@@ -38,8 +39,12 @@ from shell_commands import UNKNOWN, commands
 from anygauge import loader
 from anygauge.job.errors import InputError
 
-VERDICTS = ("converts", "refused", "crashed", "unread")
-_HEADINGS = {"converts": "the jobs that convert with each change", "refused": "the jobs that each reason stops"}
+VERDICTS = ("converts", "differs", "refused", "crashed", "unread")
+_HEADINGS = {
+    "converts": "the jobs that convert with each change",
+    "differs": "the jobs that each change makes another run",
+    "refused": "the jobs that each reason stops",
+}
 _TRAINING_PROGRAM = re.compile(r"(.*/)?\w*(train|tune)\w*\.py")
 _TRL_DATA = {"dataset_name", "datasets", "dataset_mixer", "dataset_mixture"}
 _NOT_A_REASON = re.compile(r"This job can't run|If they have no|The file was read|.*--ignore-unknown")
@@ -130,21 +135,21 @@ def _registry(path: Path) -> Iterator[Found]:
 def judged(job: Found) -> tuple[str, list[str]]:
     """The verdict, and the lines that say why, or that say what the conversion changed."""
     try:
-        changes = loader.read(job.file, job.flags, job.dialect, False).changes
+        read = loader.read(job.file, job.flags, job.dialect, False)
     except InputError as error:
         lines = [line.strip() for line in str(error).splitlines() if not _NOT_A_REASON.match(line)] or [str(error)]
         own = [line for line in lines if not re.search(rf"={UNKNOWN}.*: it should be a valid", line)]
         return ("refused", own) if own or job.file else ("unread", lines)
     except Exception:
         return "crashed", traceback.format_exc().splitlines()
-    return "converts", list(changes)
+    return ("differs", list(read.differences)) if read.differences else ("converts", list(read.changes))
 
 
 def _reason(line: str) -> str:
     """Without the job's own values, so that the same reason is counted together."""
     if line.startswith("Unknown key"):
         return "unknown keys"
-    return re.sub(r"^([\w.]+)=.*?: ", r"\1: ", line)[:120]
+    return re.sub(r"^([\w.]+)=.*?: ", r"\1: ", line).replace("ANOTHER RUN: ", "")[:120]
 
 
 def main() -> int:

@@ -51,6 +51,6 @@ def test_verdicts_are_counted_and_nothing_is_run(tmp_path):
         (tmp_path / f"{name}.sh").write_text(f"{JOB} {ending} 2>&1 | tee log")
     command = [sys.executable, ROOT / "benchmarks/coverage.py", tmp_path]
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
-    assert ["all", "all", "50%", "1", "1", "0", "1"] in [line.split() for line in printed.splitlines()]
+    assert ["all", "all", "50%", "1", "0", "1", "0", "1"] in [line.split() for line in printed.splitlines()]
     assert "FP4 is not supported" in printed
     assert not (tmp_path / "ran").exists()

@@ -56,7 +56,13 @@ class Translation:
 
     @property
     def changes(self) -> tuple[str, ...]:
-        return tuple(str(each) for each in self.verdicts if each.kind == "changed")
+        changed = (each for each in self.verdicts if each.kind == "changed")
+        return tuple(map(str, sorted(changed, key=lambda each: each.another_run)))
+
+    @property
+    def differences(self) -> tuple[str, ...]:
+        """Those of the changes that make it another run."""
+        return tuple(str(each) for each in self.verdicts if each.another_run)
 
 
 def flattened(document: Mapping[Any, Any], keys: Table, prefix: str = "") -> dict[str, Any]:

@@ -145,6 +145,10 @@ class Reading:
         """`key` may also be a subject that has no key, such as "the prompt"."""
         self.judge(key, "changed", how)
 
+    def differ(self, key: str, how: str) -> None:
+        """A change that makes it another run: other tokens, batch, rates, trained modules or loss."""
+        self.judge(key, "changed", how, another_run=True)
+
     def refuse(self, key: str, why: str) -> None:
         self.judge(key, "refused", why)
 
@@ -153,11 +157,14 @@ class Reading:
         for key in filter(self._spellings.__contains__, keys):
             self.judge(key, "no effect", why)
 
-    def judge(self, key: str, kind: KeyKind, detail: str) -> None:
+    def judge(self, key: str, kind: KeyKind, detail: str, another_run: bool = False) -> None:
         name = self._prefix + self.spelling(key)
         default = rule.default if isinstance(rule := find_rule(self._keys, key), Rule) else None
         earlier = self.found.verdicts.get(name) or KeyVerdict(kind, name, default, detail, given=False)
-        self.found.verdicts[name] = replace(earlier, kind=kind, detail=detail)
+        if earlier.another_run and kind == "changed":  # a later change of the same key must not hide it
+            detail = earlier.detail if detail in earlier.detail else f"{earlier.detail}. Also, {detail}"
+            another_run = True
+        self.found.verdicts[name] = replace(earlier, kind=kind, detail=detail, another_run=another_run)
 
     def side_file(self, keys: Table, given: Mapping[str, Any], label: str) -> "Reading":
         return Reading(keys, given, self.around, self.found, f"{label}: ")
@@ -206,9 +213,9 @@ class Reading:
             return None  # a section with nothing in it
         if rule is None:
             return self._unknown(written, value)
-        verdict = KeyVerdict(rule.kind, name, shown, rule.detail)
+        verdict = KeyVerdict(rule.kind, name, shown, rule.detail, another_run=rule.another_run)
         if rule.off is not None and (plain(value) is None or plain(value) in map(plain, rule.off)):
-            verdict = replace(verdict, kind="no effect", detail="it is switched off")
+            verdict = replace(verdict, kind="no effect", detail="it is switched off", another_run=False)
         self.found.verdicts[name] = verdict
         if value is None or (value in ("None", "null") and rule.type is not Any):
             return None

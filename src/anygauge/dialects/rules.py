@@ -21,6 +21,7 @@ class Rule:
     default: Any = None
     copied: bool = False  # its value is that of the native key
     off: tuple[Any, ...] | None = None  # the values, beside null, at which it has no effect
+    another_run: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,11 @@ def no_effect(reason: str, names: str) -> Table:
 def changed(how: str, names: str, *off: Any) -> Table:
     """By default such a key is off when it is false, zero or empty."""
     return dict.fromkeys(names.split(), Rule("changed", how, off=off or (False,)))
+
+
+def differs(how: str, names: str, *off: Any) -> Table:
+    """As `changed`, where that makes it another run: see `Reading.differ`."""
+    return dict.fromkeys(names.split(), Rule("changed", how, off=off or (False,), another_run=True))
 
 
 def refused(feature: str, names: str, *off: Any) -> Table:

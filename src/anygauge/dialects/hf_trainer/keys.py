@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from anygauge.dialects.rules import Renamed, changed, into, no_effect, refused, table, to
+from anygauge.dialects.rules import Renamed, changed, differs, into, no_effect, refused, table, to
 
 TRAINER_KEYS = table(
     {
@@ -53,7 +53,7 @@ TRAINER_KEYS = table(
     changed("a run that is there is resumed. --overwrite starts again", "overwrite_output_dir"),
     changed("train.seed fixes the order of the rows too", "data_seed", None),
     changed("a step's rows are drawn at random, as nothing is padded", "group_by_length sortish_sampler"),
-    changed("an epoch's last, short step is taken too", "dataloader_drop_last"),
+    differs("an epoch's last, short step is taken too", "dataloader_drop_last"),
     changed("every trained token of a step weighs the same, on whichever rank", "average_tokens_across_devices", True),
     changed("a resume goes on with the rows that come next", "ignore_data_skip"),
     changed("the batch stays, and is cut into micro-batches that fit", "auto_find_batch_size"),
