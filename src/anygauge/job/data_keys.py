@@ -183,6 +183,8 @@ class DataSection(Section):
     """Start each plain text with the BOS token, even where the tokenizer or `data.mode=blocks` adds none."""
     attend_across_documents: bool = True
     """Whether a token in a window, block or pack sees the documents before its own. If not, positions restart."""
+    attention_span: PositiveInt | None = None
+    """In a window or block, attention and positions restart after this many tokens, wherever the documents end."""
     predict_across_documents: bool = True
     """Whether a window or block trains on the first token of a document, which follows the end of another."""
     template: TemplateName | TemplateFile = "auto"

@@ -20,3 +20,4 @@ class Origin:
     rank_batch: RankBatch | None = field(default=None, compare=False)
     # train.balance_loss_weight as the first release read it, where that differs.
     first_balance_weight: float | None = field(default=None, compare=False)
+    is_native: bool = field(default=False, compare=False)

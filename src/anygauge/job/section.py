@@ -1,7 +1,7 @@
 """What the sections of a job have in common, and the types of their values."""
 
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator
 
@@ -46,7 +46,8 @@ class Section(BaseModel):
     @classmethod
     def _plain_values(cls, value: Any, info: ValidationInfo) -> Any:
         # pydantic would read `rank: yes` as 1.
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
             raise ValueError("this key is not a switch")
         if isinstance(value, list):
             return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]

@@ -55,6 +55,7 @@ _KEYS = (
     "data.windows_overlap",
     "data.add_bos",
     "data.attend_across_documents",
+    "data.attention_span",
     "data.predict_across_documents",
     "data.template",
     "data.system",

@@ -205,7 +205,9 @@ class Reader:
         return self._windows(name, [Stretch(each, range(cut.count(each))) for each in corpora], cut)
 
     def _windows(self, name: str, stretches: list[Stretch], cut: Windowing) -> Windows:
-        return Windows(name, stretches, cut, self.data.attend_across_documents, self.vocabulary)
+        return Windows(
+            name, stretches, cut, self.data.attend_across_documents, self.vocabulary, self.data.attention_span
+        )
 
     def _split_counts(self, sizes: list[int]) -> list[list[int]]:
         """How many of each source's examples are held out, and how many are for the test."""

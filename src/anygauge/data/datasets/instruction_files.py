@@ -20,6 +20,8 @@ from anygauge.job.data_keys import DataSection
 from anygauge.job.errors import InputError
 from anygauge.job.hashes import content_hashes
 
+PREPARED = "MindSpeed"  # as the format of their rows
+
 _Ids = NDArray[np.integer]
 _IGNORED = -100
 _FIELDS = {
@@ -41,12 +43,12 @@ def read_prepared(index: Path, data: DataSection, max_rows: int | None) -> Token
     hashes = content_hashes(path for file in files for path in (file.index, file.tokens_file))
 
     def write(folder: Path) -> None:
-        tally = Tally(formats=["MindSpeed"])
+        tally = Tally(formats=[PREPARED])
         write_examples(folder, index, _examples(files, data, max_rows, tally), tally, data)
 
     return cached(
         index,
-        [*hashes, data.mode, data.seq_len, data.drop_long_rows, max_rows],
+        [*hashes, PREPARED, data.mode, data.seq_len, data.drop_long_rows, max_rows],
         write,
         lambda entry: TokenFile(index, entry),
     )
@@ -77,9 +79,9 @@ def _examples(
             continue
         # With --neat-pack, the mask numbers the rows of a pack, and is 0 for its padding.
         starts = (np.flatnonzero(np.diff(row[2])) + 1).tolist() if data.mode == "packs" else []
-        for ids, labels, *mask in zip(*(np.split(each, starts) for each in row), strict=True):
-            if not mask or mask[0].any():
-                yield number, [_row(ids, labels, data.seq_len, tally, where)]
+        parts = zip(*(np.split(each, starts) for each in row), strict=True)
+        if rows_in_it := [(ids, labels) for ids, labels, *mask in parts if not mask or mask[0].any()]:
+            yield number, [_row(ids, labels, data.seq_len, tally, where) for ids, labels in rows_in_it]
 
 
 def _row(ids: _Ids, labels: _Ids, seq_len: int, tally: Tally, where: str) -> Example:

@@ -1,11 +1,11 @@
 """Fine-tuning examples that each hold several rows, chosen as LLaMA-Factory's `packing` chooses them."""
 
 import bisect
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
+from anygauge.data.datasets.instruction_files import PREPARED
 from anygauge.data.datasets.rows import Rows
 from anygauge.data.examples import Segment, Tokens
 from anygauge.data.order import Indices
@@ -34,12 +34,10 @@ class Packs(Rows):
         members, counts, self.sizes = [np.zeros(0, np.int64)], [0], [0] * len(rows.sizes)
         for source in range(len(rows.sizes)):
             own = np.flatnonzero(sources == source)
-            for start in range(0, len(own), _ROWS_TO_CHOOSE_FROM):
-                choice = own[start : start + _ROWS_TO_CHOOSE_FROM]
-                packs = list(knapsacks(rows.lengths(choice).tolist(), seq_len))
-                members.append(choice[list(itertools.chain(*packs))])
-                counts += map(len, packs)
-                self.sizes[source] += len(packs)
+            packs = self._as_prepared(own, source) or list(self._filled(own))
+            members += packs
+            counts += map(len, packs)
+            self.sizes[source] = len(packs)
         self._members, self._bounds = np.concatenate(members), np.cumsum(counts)
         self.all_lengths = np.diff(np.append(0, rows.lengths(self._members).cumsum())[self._bounds])
         self.longest = int(self.all_lengths.max(initial=0))
@@ -58,6 +56,21 @@ class Packs(Rows):
 
     def fingerprint(self) -> str:
         return f"{self.rows.fingerprint()} in packs of {self._seq_len}"
+
+    def _filled(self, rows: Indices) -> Iterator[Indices]:
+        for start in range(0, len(rows), _ROWS_TO_CHOOSE_FROM):
+            choice = rows[start : start + _ROWS_TO_CHOOSE_FROM]
+            yield from (choice[pack] for pack in knapsacks(self.rows.lengths(choice).tolist(), self._seq_len))
+
+    def _as_prepared(self, rows: Indices, source: int) -> list[Indices]:
+        """The packs that MindSpeed's files already hold, if they have any and all fit."""
+        files = self.sources[source]
+        if not len(rows) or not all(file.tally.formats == [PREPARED] and file.tally.split for file in files):
+            return []
+        later = np.concatenate([self._starts[self.files.index(file)] + file.continuations() for file in files])
+        firsts = np.flatnonzero(~np.isin(self.selection[rows], later))
+        fit = np.add.reduceat(self.rows.lengths(rows), firsts).max() <= self._seq_len
+        return np.split(rows, firsts[1:]) if fit else []
 
     def _rows_in(self, index: int) -> Indices:
         return self._members[self._bounds[index] : self._bounds[index + 1]]

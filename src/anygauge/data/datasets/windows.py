@@ -117,9 +117,17 @@ class Windowing:
 
 
 class Windows(Examples):
-    def __init__(self, name: str, stretches: list[Stretch], cut: Windowing, across: bool, vocabulary: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        stretches: list[Stretch],
+        cut: Windowing,
+        across: bool,
+        vocabulary: int,
+        span: int | None = None,
+    ) -> None:
         self.name, self.stretches, self.cut, self.whole_epochs = name, stretches, cut, cut.blocks
-        self._across_documents, self._vocabulary = across, vocabulary
+        self._across_documents, self._span, self._vocabulary = across, span, vocabulary
         self.source_names = [stretch.corpus.name for stretch in stretches]
         self.sizes = [len(stretch.windows) for stretch in stretches]
         self._starts = np.cumsum([0, *self.sizes])
@@ -148,6 +156,7 @@ class Windows(Examples):
         corpus, start, stop = self._place(index)
         ids, targets, *_ = as_segment(self[index])
         inside = [] if self._across_documents else corpus.document_starts(start + 1, stop)
+        inside = list(range(start, stop, self._span)) if self._span else inside
         cuts = sorted({0, stop - start, *(place - start for place in inside)})
         return [Segment(ids[low:high], targets[low:high]) for low, high in itertools.pairwise(cuts)]
 
@@ -172,7 +181,7 @@ class Windows(Examples):
 
     def with_windows(self, windows: list[range]) -> "Windows":
         stretches = [Stretch(each.corpus, own) for each, own in zip(self.stretches, windows, strict=True)]
-        return Windows(self.name, stretches, self.cut, self._across_documents, self._vocabulary)
+        return Windows(self.name, stretches, self.cut, self._across_documents, self._vocabulary, self._span)
 
     def documents(self, index: int) -> Iterator[Excerpt]:
         corpus, start, stop = self._place(index)

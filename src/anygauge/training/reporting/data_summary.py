@@ -86,11 +86,12 @@ def _window_facts(data: DataSection, train: Windows, counts: str) -> Facts:
     documents = sum(file.documents for corpus in corpora for file in corpus.files)
     left_over = sum(map(train.cut.left_over, corpora))
     kind = "block" if train.cut.blocks else "window"
-    attention = "across" if data.attend_across_documents else "within"
+    attention = "across them" if data.attend_across_documents else "within them"
+    attention = f"in spans of {data.attention_span:,} tokens" if data.attention_span else attention
     return [
         (f"{kind.title()}s", f"{counts}, of {train.longest:,} tokens"),
         ("Tokens", f"{train.tokens:,} an epoch; {left_over:,} are left over after the last {kind}"),
-        *([("Documents", f"{documents:,}, with attention {attention} them")] if documents else []),
+        *([("Documents", f"{documents:,}, with attention {attention}")] if documents else []),
     ]
 
 
