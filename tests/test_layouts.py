@@ -18,6 +18,7 @@ KINDS = ("replicate", "shard", "tensor", "ulysses", "ring", "pipeline")
 DEEP = ["model.init=random", "model.overrides.num_hidden_layers=5", "model.overrides.initializer_range=0.15"]
 LORA = ["lora.rank=3", "lora.extra_modules=q_norm,model.norm"]
 BALANCED = ["train.balance_bias_rate=0.02", "train.balance_loss_weight=0.1"]
+AS_IN_MEGATRON = ["train.forced_routing=random", "train.mindspeed_seq_aux_weight=0.1", "train.loss_group_size=2"]
 # The last step of each has one row, which leaves other data ranks, and most context ranks, nothing to train.
 JOBS = {
     "tied, q/k norm": ("qwen3", DEEP),
@@ -33,6 +34,7 @@ JOBS = {
     "dropped tokens": ("deepseek-v3", [*BALANCED, "train.expert_capacity_factor=0.9", "train.mtp_weight=0.3"]),
     "Gemma 4, dropped tokens": ("gemma4-moe", ["train.expert_capacity_factor=0.9"]),
     "forced routing": ("deepseek-v3", [*BALANCED, "train.forced_routing=true", "train.mtp_weight=0.3"]),
+    "random routing": ("deepseek-v3", [*BALANCED, *AS_IN_MEGATRON, "train.mtp_weight=0.3"]),
     "DeepSeek-V3.2": ("deepseek-v32", [*BALANCED, "train.mtp_weight=0.3"]),
     "V3.2, warm-up": ("deepseek-v32", ["train.indexer=warmup"]),
     "V3.2, LoRA": ("deepseek-v32", ["lora.rank=3", "lora.extra_modules=gate", "train.balance_loss_weight=0.1"]),
@@ -59,6 +61,7 @@ MEASURES = {
     "DeepSeek-V3": ("balance_loss", *LOADS),
     "dropped tokens": ("balance_loss", "mtp_loss", *LOADS),
     "forced routing": ("balance_loss", "mtp_loss", *LOADS),
+    "random routing": ("balance_loss", "seq_aux_loss", "mtp_loss", *LOADS),
     "DeepSeek-V3.2": ("balance_loss", "indexer_loss", "mtp_loss", *LOADS),
     "V3.2, warm-up": ("indexer_loss", *LOADS),
     "V3.2, LoRA": ("balance_loss", *LOADS),
@@ -214,7 +217,7 @@ def test_particular_layouts(check, name, layout):
 
 
 NEWER = [name for name, (family, _) in JOBS.items() if family.startswith(("deepseek", "qwen3-moe", "mamba2"))]
-NEWER = [name for name in NEWER if name not in ("forced routing", "dropped tokens")]
+NEWER = [name for name in NEWER if name not in ("forced routing", "random routing", "dropped tokens")]
 
 
 @pytest.mark.parametrize(
@@ -228,6 +231,8 @@ NEWER = [name for name in NEWER if name not in ("forced routing", "dropped token
         ("DeepSeek-V3", {"tensor": 2, "recompute": "selective", "offload_activations": True}),
         ("forced routing", {"tensor": 2, "sequence": True, "ring": 2, "expert": 4, "recompute": "full"}),
         thorough("forced routing", {"shard": 2, "pipeline": 2, "expert": 2}),
+        ("random routing", {"tensor": 2, "sequence": True, "ring": 2, "expert": 4, "recompute": "full"}),
+        thorough("random routing", {"shard": 2, "pipeline": 2, "expert": 2}),
         ("longcat", {"tensor": 2, "sequence": True, "ring": 2, "expert": 4, "recompute": "full"}),
         ("dropped tokens", {"tensor": 2, "sequence": True, "ring": 2, "expert": 4, "recompute": "full"}),
         thorough("dropped tokens", {"ulysses": 2, "pipeline": 2}),

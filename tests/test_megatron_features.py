@@ -8,7 +8,7 @@ import pytest
 import support
 import torch
 from test_implementation import as_the_first_release_wrote_it
-from test_megatron import BASE, LATENT, LLAMA, SIZES, assert_converts, changes, flags, spec
+from test_megatron import BASE, LATENT, LLAMA, SIZES, assert_converts, flags, spec
 
 import anygauge
 from anygauge import InputError, load_job
@@ -45,7 +45,7 @@ def inputs_of(job):
         ),
         (f"{LLAMA} {LATENT} {EXPERTS} --num-zero-experts 4", "differs in num_zero_experts"),
         (f"{EXPERTS} --moe-expert-capacity-factor 1 --moe-token-drop-policy position", "These are: probs"),
-        (f"{EXPERTS} --moe-expert-capacity-factor 1 --reset-attention-mask", "with reset_attention_mask"),
+        (f"{EXPERTS} --moe-expert-capacity-factor 1 --norm-topk-prob", "with norm_topk_prob"),
         ("--mtp-num-layers 1", "nearest family with such options is glm4_moe"),
         ("--enable-dsa-indexer", "only with multi_latent_attention"),
         (f"{LLAMA} {LATENT} --q-lora-rank 8 --enable-dsa-indexer --index-topk-freq 4", "several layers share"),
@@ -155,14 +155,6 @@ def test_some_kinds_of_balancing_fix_the_routers_weights(kind, top, scoring):
     assert job.train.sinkhorn_routing == (kind == "sinkhorn")
 
 
-@pytest.mark.parametrize("flag", ["fix-router", "moe-router-force-load-balancing"])
-def test_forced_routing_says_how_it_differs(flag):
-    job = flags(f"{EXPERTS} --{flag} --moe-router-load-balancing-type sinkhorn")
-    assert job.train.forced_routing and not job.train.sinkhorn_routing
-    assert any(flag.replace("-", "_") in each and "the loss" in each for each in job.origin.changes)
-    assert flags(f"--{flag}").train == flags("").train
-
-
 def test_a_capacity_is_megatrons_where_a_rank_routes_one_example():
     for size, differs in ((1, False), (2, True)):
         job = flags(f"{EXPERTS} --moe-expert-capacity-factor 1.1 --micro-batch-size {size}")
@@ -180,11 +172,6 @@ def test_softmax_topk_has_no_balancing_loss_but_in_a_run_that_began_with_one(tmp
     as_the_first_release_wrote_it(tmp_path / "run")
     anygauge.train(flags(f"{job} --train-iters 2"), quiet=True)
     assert [step for step, _ in support.series(tmp_path / "run", "balance_loss")] == [1, 2]
-
-
-def test_the_loss_of_seq_aux_is_not_left_out_without_a_word():
-    job = flags(f"{EXPERTS} --moe-router-load-balancing-type none --seq-aux --moe-aux-loss-coeff 0.01")
-    assert any("seq_aux" in each and "left out" in each for each in job.origin.changes)
 
 
 @pytest.mark.parametrize(("original", "factors"), [(16, [1.0, 1.5, 2, 2, 3, 3]), (8, [2.0, 3, 4, 5, 6, 9])])
@@ -280,6 +267,14 @@ def test_the_rows_of_a_neat_pack_stay_apart(model_folder, tmp_path):
     assert sequences(tuning(model_folder, prefix)) == [[([5, 6, 7, 8, 9], [6, 7, -1, 9, -1])]]
 
 
+def test_neat_packs_hold_the_rows_that_they_were_prepared_with(model_folder, tmp_path):
+    ids, labels = [[5, 6, 7, 8], [9, 10, 0, 0]], [[SKIP, 6, SKIP, 8], [SKIP, 10, SKIP, SKIP]]
+    prefix = prepared(tmp_path / "a", input_ids=ids, labels=labels, attention_mask=[[1, 1, 2, 2], [1, 1, 0, 0]])
+    for more, expected in (("", [[5, 7], [9]]), ("--seq-length 3", [[9], [7], [5]])):
+        packs = sequences(tuning(model_folder, prefix, f"--neat-pack --reset-attention-mask {more}"))
+        assert [[inputs[0] for inputs, _ in each] for each in packs] == expected
+
+
 def test_prepared_pairs_train_with_dpo_and_lora(model_folder, tmp_path):
     sides = {"chosen_input_ids": [[5, 6, 7, 8]], "chosen_labels": [[SKIP, SKIP, 7, 8]]}
     prefix = prepared(tmp_path / "a", **sides, rejected_input_ids=[[5, 6, 9]], rejected_labels=[[SKIP, SKIP, 9]])
@@ -324,4 +319,4 @@ def test_raw_rows_take_mindspeeds_template_and_columns():
         "qwen",
         "You are a helpful assistant.",
     )
-    assert "not its micro-batches" in changes(job)
+    assert job.train.loss_group_size == 2

@@ -147,7 +147,7 @@ class Job(Section):
     parallel: ParallelSection = ParallelSection()
     launch: LaunchSection = LaunchSection()
     submit: SubmitSection = SubmitSection()
-    _origin: Origin = PrivateAttr(default_factory=Origin)
+    _origin: Origin = PrivateAttr(default_factory=lambda: Origin(is_native=True))
 
     @property
     def origin(self) -> Origin:

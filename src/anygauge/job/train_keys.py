@@ -95,10 +95,14 @@ class TrainSection(Section):
     """What a step moves each expert's bias by, towards an even load. Default: 0.001 for new weights, else 0."""
     balance_loss_weight: NonNegativeFloat | None = None
     """The weight of a per-example balancing loss. Default: 0.001 for new weights with no such bias, else 0."""
+    balance_across_documents: bool = False
+    """Routing takes a window or pack [as one sequence](experts.md#documents), even with its documents apart."""
+    mindspeed_seq_aux_weight: NonNegativeFloat = 0.0
+    """The weight of [MindSpeed-LLM's `seq_aux` loss](experts.md#mindspeeds-seq_aux), which balances nothing."""
     sinkhorn_routing: bool = False
     """In training, choose experts by [Sinkhorn's balancing](experts.md#sinkhorn-routing) of each example's tokens."""
-    forced_routing: bool = False
-    """For measuring speed: [tokens take the experts in turn](experts.md#forced-routing), and no routing is learned."""
+    forced_routing: bool | Literal["masked", "random"] = False
+    """For measuring speed: [tokens take the experts in turn](experts.md#forced-routing), or at random."""
     expert_capacity_factor: PositiveFloat | None = None
     """[Drop the tokens](experts.md#dropping-tokens) that an expert gets beyond this many even shares of an example."""
     indexer: Literal["sparse", "warmup", "frozen"] = "sparse"
@@ -121,6 +125,8 @@ class TrainSection(Section):
     """For a reward model: the weight of a loss that keeps its scores around zero."""
     loss: Text | None = None
     """[A function from `--code`](extending.md#your-own-code) that replaces the cross-entropy in training."""
+    loss_group_size: PositiveInt | None = None
+    """[Average the loss](training.md#weighing-examples) in groups of this many examples, which then weigh the same."""
     z_loss_weight: NonNegativeFloat = 0.0
     """The weight of the z-loss, which keeps the logits' log-sum-exp near zero."""
     router_z_loss_weight: NonNegativeFloat = 0.0

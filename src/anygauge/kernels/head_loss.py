@@ -71,6 +71,7 @@ def head_loss(
     softcap: float | None = None,
     z_loss: ZLoss | None = None,
     each: Tensor | None = None,
+    token_weights: Tensor | None = None,
 ) -> Tensor:
     """The summed loss of `targets` [tokens] under the logits `hidden @ weight.T`, in fp32.
 
@@ -80,13 +81,15 @@ def head_loss(
     Where ranks share the vocabulary, `weight` is this rank's rows and targets count from its first row. Each rank
     gets the whole loss, and its part of `hidden`'s gradient. Otherwise a negative target leaves its token out.
 
-    `each` [tokens] is filled with the tokens' own losses, which have no gradient.
+    `each` [tokens] is filled with the tokens' own losses, which have no gradient. `token_weights` [tokens] multiply
+    them in the sum.
     """
 
     def criterion(logits: Tensor, chunk: slice, factor: float | Tensor | None) -> tuple[Tensor, Tensor]:
         own = targets[chunk]
         counted = torch.ones_like(own, dtype=torch.bool) if shared else own >= 0
-        factors = None if factor is None else counted.float() * factor
+        shares = counted.float() if token_weights is None else counted * token_weights[chunk]
+        factors = None if factor is None else shares * factor
         gather, z_weight = shared.gather if shared else None, z_loss.weight if z_loss else 0.0
         losses, dlogits, lse = cross_entropy(logits, own, factors, gather, softcap, z_weight)
         losses = losses.where(counted, 0)
@@ -94,7 +97,7 @@ def head_loss(
             z_loss.squares.add_(lse.square().where(counted, 0).sum())
         if each is not None:
             each[chunk] = losses
-        return losses.sum(), dlogits
+        return (losses if token_weights is None else losses * shares).sum(), dlogits
 
     size = chunk_tokens(weight.shape[0] if shared is None else shared.largest_part, hidden.device)
     return chunked_loss(hidden, weight, update, criterion, expected_gradient, size)

@@ -22,7 +22,13 @@ def _next_token_loss(job: Job, spec: ModelSpec) -> Loss:
     name, z_weight = job.train.loss, job.train.z_loss_weight
     if name and z_weight:
         raise InputError("train.loss replaces the cross-entropy, which train.z_loss_weight adds to: keep one.")
-    return OwnLoss(name) if name else WithZLoss(z_weight) if z_weight else Supervised.of(job, spec)
+    if z_weight and job.train.loss_group_size:
+        raise InputError(
+            "train.z_loss_weight weighs every token the same, and train.loss_group_size doesn't: keep one."
+        )
+    if name:
+        return OwnLoss(name, job.train.loss_group_size)
+    return WithZLoss(z_weight) if z_weight else Supervised.of(job, spec)
 
 
 LOSSES: dict[str, Callable[[Job, ModelSpec], Loss]] = {
@@ -46,4 +52,6 @@ def choose_loss(job: Job, spec: ModelSpec, on_pairs: bool = False) -> Loss:
             f"The rows are pairs of answers, and train.method={method} takes one answer. To train on the better ones, "
             "set data.mode=rows 'data.columns={completion: chosen, rejected: null}'."
         )
+    if job.train.loss_group_size and not loss.group_size:
+        raise InputError("train.loss_group_size is only for next-token training. Leave it out.")
     return loss

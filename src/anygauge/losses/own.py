@@ -18,9 +18,8 @@ from anygauge.models.pack import Pack
 class OwnLoss(Supervised):
     """An evaluation still gives the cross-entropy, so that runs can be compared."""
 
-    capturable = False
-
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, group_size: int | None = None) -> None:
+        self.group_size, self.capturable = group_size, False
         own = user_code.registered()
         if name not in own:
             raise InputError(
@@ -50,7 +49,7 @@ class OwnLoss(Supervised):
             raise RunError(f"The loss {self._name} failed: {described(error)}.") from None
         if "source" in pack.extras:
             context.record("token_losses", "", losses.float())
-        return losses.float().sum()
+        return head.summed(losses.float())
 
 
 @torch.enable_grad()

@@ -1,4 +1,4 @@
-"""Next-token cross-entropy, for pre-training and supervised fine-tuning (SFT). Every trained token weighs the same."""
+"""Next-token cross-entropy, for pre-training and supervised fine-tuning (SFT)."""
 
 from typing import Self
 
@@ -12,11 +12,12 @@ from anygauge.models.spec import ModelSpec
 
 
 class Supervised(Loss):
-    capturable = True
+    def __init__(self, group_size: int | None = None) -> None:
+        self.group_size, self.capturable = group_size, group_size is None  # a graph's inputs have no weights
 
     @classmethod
     def of(cls, job: Job, spec: ModelSpec) -> Self:
-        return cls()
+        return cls(job.train.loss_group_size)
 
     def __call__(self, head: Head, pack: Pack, context: LossContext | None) -> Tensor:
         loss = head.cross_entropy(context.factor if context else 1.0)

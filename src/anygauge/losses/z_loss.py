@@ -14,10 +14,9 @@ from anygauge.models.pack import Pack
 
 class WithZLoss(Supervised):
     metrics = ("z_loss",)
-    capturable = False  # a graph's trial has the plain cross-entropy
 
     def __init__(self, weight: float) -> None:
-        self._weight = weight
+        self._weight, self.capturable = weight, False  # a graph's trial has the plain cross-entropy
 
     def __call__(self, head: Head, pack: Pack, context: LossContext | None) -> Tensor:
         if context is None:

@@ -10,7 +10,7 @@ from anygauge.kernels.head_divergence import Logits, head_divergence
 from anygauge.kernels.head_loss import HeadUpdate, SharedVocabulary, head_loss, token_losses
 from anygauge.models.config import ModelConfig
 from anygauge.models.loss import Head
-from anygauge.models.pack import Pack
+from anygauge.models.pack import WEIGHT, Pack
 from anygauge.parallel import tensor
 from anygauge.parallel.collectives import all_gather
 from anygauge.parallel.mesh import Mesh
@@ -43,7 +43,7 @@ class ChunkedHead(Head):
     def cross_entropy(self, expected_gradient: float = 1.0) -> Tensor:
         hidden, weight, update, softcap = self._logits
         each = self.token_losses = hidden.new_empty(len(hidden)).float() if "source" in self.pack.extras else None
-        options = self._shared, update, softcap, self.z_loss, each
+        options = self._shared, update, softcap, self.z_loss, each, self.pack.extras.get(WEIGHT)
         return head_loss(hidden, weight, self._targets, expected_gradient, *options)
 
     def log_probabilities(self, temperature: float = 1.0) -> Tensor:

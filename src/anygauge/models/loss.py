@@ -11,7 +11,7 @@ from torch import Tensor
 from anygauge.kernels.head_divergence import Logits
 from anygauge.kernels.head_loss import ZLoss
 from anygauge.models.objective import LossContext
-from anygauge.models.pack import UNTRAINED, Batch, Pack, upload
+from anygauge.models.pack import UNTRAINED, WEIGHT, Batch, Pack, upload
 from anygauge.parallel.collectives import all_reduce, paired
 from anygauge.parallel.mesh import Mesh
 
@@ -32,7 +32,12 @@ class Head:
     def cross_entropy(self, expected_gradient: float = 1.0) -> Tensor:
         """Summed over this rank's targets. `expected_gradient` is the factor that will be put on the result."""
         self.token_losses = -self.log_probabilities()
-        return self.token_losses.sum()
+        return self.summed(self.token_losses)
+
+    def summed(self, by_target: Tensor) -> Tensor:
+        """With each target's weight, if the pack has those."""
+        weights = self.pack.extras.get(WEIGHT)
+        return (by_target if weights is None else by_target * weights).sum()
 
     def log_probabilities(self, temperature: float = 1.0) -> Tensor:
         """Of each of this rank's targets. It costs more than `cross_entropy`, which needs the logits only once."""
@@ -96,6 +101,7 @@ class Loss(ABC):
     metrics: tuple[str, ...] = ()  # what it records in the context. All ranks share one reduction, so they need names
     reference: ReferenceKind = "none"  # the model whose `of_reference` it finds in `pack.extras["reference"]`
     capturable = False  # whether it reads only the pack's tensors, so that a CUDA graph can replay it
+    group_size: int | None = None  # if set, so many examples are averaged together, and its packs have weights
 
     @property
     def answers(self) -> AnswerPlan | None:

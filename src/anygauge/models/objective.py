@@ -15,6 +15,8 @@ class Objective:
     mtp_weight: float = 0.0
     router_z_weight: float = 0.0
     sinkhorn: bool = False
+    across_documents: bool = False  # routing takes the segments of an example as one sequence
+    seq_aux_weight: float = 0.0
 
 
 class LossContext:

@@ -31,8 +31,11 @@ def choose_objective(train: TrainSection, family: Family, pretrained: bool, lora
         ("sinkhorn_routing", "this model has no experts that our own decoder runs", not routings),
         ("sinkhorn_routing", "this model's routers choose groups of experts first", has_groups),
         ("balance_bias_rate", "train.sinkhorn_routing chooses without the routers' biases", train.sinkhorn_routing),
+        ("balance_across_documents", "this model has no experts that our own decoder runs", not routings),
+        ("mindspeed_seq_aux_weight", "this model has no experts that our own decoder runs", not routings),
+        ("mindspeed_seq_aux_weight", f"the routers are among {frozen}", warms_up),
         ("forced_routing", "this model has no experts that our own decoder runs", not routings),
-        ("sinkhorn_routing", "train.forced_routing chooses the experts", train.forced_routing),
+        ("sinkhorn_routing", "train.forced_routing chooses the experts", train.forced_routing is True),
         ("expert_capacity_factor", "this model has no experts that our own decoder runs", not routings),
         ("expert_capacity_factor", "train.forced_routing keeps the load even", train.forced_routing),
         ("mtp_weight", "this model has no multi-token prediction", not family.predictors()),
@@ -51,4 +54,5 @@ def choose_objective(train: TrainSection, family: Family, pretrained: bool, lora
     rate = by_default * has_bias if rate is None else rate
     weight = by_default * (not has_bias) if weight is None else weight
     indexer = train.indexer if has_indexer and not lora else "frozen"
-    return Objective(rate, weight, indexer, train.mtp_weight, train.router_z_loss_weight, train.sinkhorn_routing)
+    routing = train.sinkhorn_routing, train.balance_across_documents, train.mindspeed_seq_aux_weight
+    return Objective(rate, weight, indexer, train.mtp_weight, train.router_z_loss_weight, *routing)

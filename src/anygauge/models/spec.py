@@ -198,7 +198,9 @@ class ModelSpec:
         fp8 = train.precision == "fp8"
         spec = replace(self, objective=objective, has_predictors=objective.mtp_weight > 0, fp8=fp8)
         if train.forced_routing:
-            spec = replace(spec, routing=ForcedRouting, notes=(*spec.notes, FORCED_NOTE))
+            spec = replace(
+                spec, routing=partial(ForcedRouting, kind=train.forced_routing), notes=(*spec.notes, FORCED_NOTE)
+            )
         elif train.expert_capacity_factor:
             spec = replace(spec, routing=partial(CappedRouting, capacity_factor=train.expert_capacity_factor))
         if train.method == "reward":

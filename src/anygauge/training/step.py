@@ -24,7 +24,7 @@ def train_step(
 ) -> Tensor | None:
     """Returns the mean loss, the gradient norm and the engine's metrics, on the device and the same on every rank.
 
-    Every trained token of the step weighs the same, however the step was cut. If a group failed, nothing has changed.
+    No token's weight depends on how the step was cut. If a group failed, nothing has changed.
     In a step for a CUDA graph the numbers, the batch's too, are tensors on the device: only compute with them.
     """
     denominator = engine.loss.denominator(batch)

@@ -9,7 +9,8 @@ from anygauge.models.loss import Loss
 from anygauge.models.objective import LossContext
 from anygauge.training.diagnostics import TOKEN_LOSSES, LayerNorms, SourceLosses
 
-_OF_LAYERS = ("balance_loss", "router_z_loss", "indexer_loss", "mtp_loss", "mtp_tokens")
+_OF_ROUTERS = ("balance_loss", "router_z_loss", "seq_aux_loss")
+_OF_LAYERS = (*_OF_ROUTERS, "indexer_loss", "mtp_loss", "mtp_tokens")
 
 
 class StepMetrics:
@@ -27,6 +28,7 @@ class StepMetrics:
         logged = {
             "balance_loss": self._objective.balance_weight,
             "router_z_loss": self._objective.router_z_weight,
+            "seq_aux_loss": self._objective.seq_aux_weight,
             "indexer_loss": self._objective.indexer != "frozen",
             "mtp_loss": self._objective.mtp_weight,
             **dict.fromkeys(loss.metrics, True),
@@ -62,7 +64,7 @@ class StepMetrics:
         figures["mtp_loss"] = sums["mtp_loss"] / sums["mtp_tokens"].clamp(min=1)
         if self._rows:
             loads = self._loads(totals) / self._loads(totals).mean(1, keepdim=True).clamp(min=1e-9)
-            figures |= {name: sums[name] / (tokens * len(self._rows)) for name in ("balance_loss", "router_z_loss")}
+            figures |= {name: sums[name] / (tokens * len(self._rows)) for name in _OF_ROUTERS}
             figures |= {"expert_load_max": loads.max(), "expert_load_min": loads.min()}
         return [figures[name] for name in self._names]
 

@@ -37,7 +37,8 @@ KEYS = table(
         "full_validation": into("train.eval_batches", bool, False),
     },
     {"eod_mask_loss": into("data.predict_across_documents", bool, False)},
-    {"calculate_per_token_loss": into("a loss that is the mean of the step's tokens", bool, False)},
+    {"calculate_per_token_loss": into("train.loss_group_size", bool, False)},
+    {"fix_sub_seq_length": into("data.attention_span", int, -1)},
     changed("the held-out sets are scored together", "multiple_validation_sets"),
     changed("evaluation starts before the first step", "start_eval_at_iter"),
 )
@@ -50,10 +51,12 @@ def translate(reading: Reading) -> None:
     reading.settings["data.predict_across_documents"] = not reading["eod_mask_loss"]
     if fine_tuning.takes_rows(reading):
         reading.pass_over("the labels say what is trained", "eod_mask_loss")
+        if reading["fix_sub_seq_length"] > 0:
+            reading.differ("fix_sub_seq_length", "rows keep their own lengths")
     elif not reading["eod_mask_loss"]:
         reading.pass_over("every window has the same number of trained tokens", "calculate_per_token_loss")
-    elif not reading["calculate_per_token_loss"]:
-        reading.change("calculate_per_token_loss", "a step's tokens weigh the same, and not its micro-batches")
+    else:
+        fine_tuning.average_micro_batches(reading)
     lists = _lists(reading)
     for theirs, (key, words) in lists.items():
         _blend(reading, key, words, _SPLITS[theirs])
@@ -138,10 +141,16 @@ def _documents(reading: Reading) -> None:
     has_table = (
         reading["position_embedding_type"] == "learned_absolute" and not reading["use_rotary_position_embeddings"]
     )
+    if reading["reset_attention_mask"] and 0 < reading["fix_sub_seq_length"] <= (reading["seq_length"] or 0):
+        reading.settings["data.attention_span"] = reading["fix_sub_seq_length"]
+        if reading["reset_position_ids"]:
+            reading.differ("fix_sub_seq_length", "positions start again with each span, and not with each document")
+    else:
+        reading.pass_over("it needs reset_attention_mask, and a length within seq_length", "fix_sub_seq_length")
     if masks and has_table and not reading["reset_position_ids"]:
-        reading.change("reset_position_ids", "positions start again with each document, as attention does")
+        reading.differ("reset_position_ids", "positions start again with each document, as attention does")
     if reading["reset_position_ids"] and not masks:
-        reading.change("reset_position_ids", "positions run on. They start again only with reset_attention_mask")
+        reading.differ("reset_position_ids", "positions run on. They start again only with reset_attention_mask")
 
 
 def _raw_text(reading: Reading) -> None:
@@ -151,7 +160,7 @@ def _raw_text(reading: Reading) -> None:
         reading.refuse("data_path", "a file is read only as GeneralPretrainHandler reads one of its json_keys")
     reading.settings |= {"data.mode": "windows", "data.columns": {"text": next(iter(reading["json_keys"]), "text")}}
     if not reading["append_eod"]:
-        reading.change("append_eod", "each document ends with EOS")
+        reading.differ("append_eod", "each document ends with EOS")
     return None
 
 

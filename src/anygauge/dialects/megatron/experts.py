@@ -1,20 +1,16 @@
 """Mixtures of experts, and latent attention, which we have only in DeepSeek's and LongCat's families."""
 
+import math
 from typing import Any
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from anygauge.dialects.megatron.fine_tuning import takes_rows
 from anygauge.dialects.megatron.layer_patterns import listed
 from anygauge.dialects.reading import Reading
 from anygauge.dialects.rules import Renamed, into, plain, table
 
-# How each differs from ours.
-_FORCING = {
-    "fix_router": "tokens take the experts in turn, each with the router's weight. MindSpeed gives a weight of 0 to "
-    "those that the router would not have chosen, so the work is the same and the loss is not",
-    "moe_router_force_load_balancing": "tokens take the experts in turn, each with the router's weight. Megatron draws "
-    "both at random, so its load is even only on average, and the loss differs",
-}
+_FORCING = {"fix_router": "masked", "moe_router_force_load_balancing": "random"}
 
 KEYS = table(
     {
@@ -41,7 +37,7 @@ KEYS = table(
         "moe_router_load_balancing_type": into("train.balance_loss_weight", str, "aux_loss"),
         "moe_aux_loss_coeff": into("train.balance_loss_weight", NonNegativeFloat, 0.0),
         "moe_z_loss_coeff": into("train.router_z_loss_weight", NonNegativeFloat, 0.0),
-        "seq_aux": into("train.balance_loss_weight", bool, False),
+        "seq_aux": into("train.mindspeed_seq_aux_weight", bool, False),
         **dict.fromkeys(_FORCING, into("train.forced_routing", bool, False)),
         "moe_expert_capacity_factor": into("train.expert_capacity_factor", float, 0.0),
         "moe_token_drop_policy": into("train.expert_capacity_factor", str, "probs"),
@@ -69,10 +65,10 @@ _BALANCING = {
     "sinkhorn": "",
     "global_aux_loss": "step",
 }
-# There the bias and the norm go by the tokens that are kept, and a capacity spans the documents or padding of a row.
+# There the bias and the norm go by the tokens that are kept, and a capacity spans the padding of a row.
 _NOT_WITH_CAPACITY = (
     *_FORCING,
-    *("moe_router_enable_expert_bias", "norm_topk_prob", "reset_attention_mask"),
+    *("moe_router_enable_expert_bias", "norm_topk_prob"),
     *("stage", "is_instruction_dataset", "sft"),
 )
 _LATENT_SIZES = {
@@ -95,19 +91,63 @@ def translate_balancing(reading: Reading) -> None:
     rate = reading["moe_router_bias_update_rate"] if reading["moe_router_enable_expert_bias"] else 0.0
     reading.settings |= {"train.balance_loss_weight": weight, "train.balance_bias_rate": rate}
     reading.settings["train.router_z_loss_weight"] = reading["moe_z_loss_coeff"] or None
-    if forcing := [key for key in _FORCING if reading[key]]:
-        reading.settings["train.forced_routing"] = True
-        for key in forcing:
-            reading.change(key, _FORCING[key])
-    elif reading["moe_router_load_balancing_type"] == "sinkhorn":
+    _translate_forcing(reading)
+    _translate_seq_aux(reading)
+    if reading["moe_router_load_balancing_type"] == "sinkhorn":
         reading.settings["train.sinkhorn_routing"] = True
-        if _routes_other_than_an_example(reading):
-            reading.change("moe_router_load_balancing_type", "it balances each example, not each rank's micro-batch")
-    one_example = pool == "example" or reading["seq_aux"] or (pool, reading["micro_batch_size"]) == ("micro-batch", 1)
-    if weight and not one_example:
-        reading.change("moe_aux_loss_coeff", f"the load is balanced within each example, not within each {pool}")
-    if reading["seq_aux"] and reading["moe_aux_loss_coeff"] and reading["moe_router_load_balancing_type"] == "none":
-        reading.change("seq_aux", "its loss is left out. For DeepSeek-V3's, set train.balance_loss_weight")
+        if _routes_other_than_an_example(reading) or takes_rows(reading):
+            reading.differ("moe_router_load_balancing_type", "it balances each example, not each rank's micro-batch")
+    if weight and pool != "example" and (pool, reading["micro_batch_size"]) != ("micro-batch", 1):
+        reading.differ("moe_aux_loss_coeff", f"the load is balanced within each example, not within each {pool}")
+    if takes_rows(reading):
+        for key in _counting_padding(reading, bool(weight or reading.settings.get("train.mindspeed_seq_aux_weight"))):
+            reading.differ(key, "it goes by the step's real tokens, where each micro-batch's counted with its padding")
+    keys = ("balance_loss_weight", "sinkhorn_routing", "expert_capacity_factor")
+    if reading.settings.get("data.attend_across_documents") is False and (
+        reading["fix_router"] or any(reading.settings.get(f"train.{key}") for key in keys)
+    ):
+        reading.settings["train.balance_across_documents"] = True
+    return None
+
+
+def _counting_padding(reading: Reading, has_loss: bool) -> list[str]:
+    """The keys whose effect depends on how rows are padded."""
+    moves_bias = reading["moe_router_enable_expert_bias"] and reading["moe_router_bias_update_rate"]
+    on = {"moe_aux_loss_coeff": has_loss, "moe_z_loss_coeff": reading["moe_z_loss_coeff"]}
+    return [key for key, is_on in (on | {"moe_router_enable_expert_bias": moves_bias}).items() if is_on]
+
+
+def _translate_forcing(reading: Reading) -> None:
+    if len(keys := [key for key in _FORCING if reading[key]]) > 1:
+        reading.refuse(keys[0], f"it is MindSpeed's, and {keys[1]} is Megatron's. Keep one")
+    reading.settings["train.forced_routing"] = _FORCING[keys[0]] if keys else None
+    if reading["fix_router"] and not _turns_run_through_an_example(reading):
+        reading.differ("fix_router", "the experts' turns run through each example, not through each rank's tokens")
+
+
+def _turns_run_through_an_example(reading: Reading) -> bool:
+    """MindSpeed's start again on each rank. That is the same if each stretch goes around a whole number of times."""
+    context, tensor = reading["context_parallel_size"], reading["tensor_model_parallel_size"]
+    gathers = reading["moe_token_dispatcher_type"] == "alltoall_seq" and not reading["moe_tp_extend_ep"]
+    pieces = context * (tensor if reading["sequence_parallel"] and not gathers else 1)
+    if reading["micro_batch_size"] != 1 or pieces == 1:
+        return bool(reading["micro_batch_size"] == 1)
+    tokens, period = reading["seq_length"] or 1, reading["num_experts"] + reading["num_zero_experts"]
+    period //= math.gcd(period, reading["moe_router_topk"])
+    if reading["no_pad_to_seq_lengths"] or tokens % (pieces * period):
+        return False
+    if context == 1 or reading["context_parallel_algo"] == "ulysses_cp_algo":
+        return True
+    span = reading.settings.get("data.attention_span") or (1 if reading["reset_attention_mask"] else tokens)
+    return math.gcd(span, tokens) % (2 * context * period) == 0  # a ring takes two chunks of each document
+
+
+def _translate_seq_aux(reading: Reading) -> None:
+    if reading["moe_router_load_balancing_type"] != "none" or not reading["moe_aux_loss_coeff"]:
+        return reading.pass_over("it needs the type none, and moe_aux_loss_coeff", "seq_aux")
+    if reading["seq_aux"]:  # MindSpeed divides both the weight and the counts by the context ranks
+        weight = reading["moe_aux_loss_coeff"] / reading["context_parallel_size"] ** 2
+        reading.settings["train.mindspeed_seq_aux_weight"] = weight
     return None
 
 
@@ -133,7 +173,7 @@ def _translate_capacity(reading: Reading) -> None:
         return reading.refuse(key, f"dropping tokens is not supported with {', '.join(others)}")
     reading.settings["train.expert_capacity_factor"] = reading[key]
     if _routes_other_than_an_example(reading):
-        reading.change(key, "an expert's capacity is for each example, not for each rank's micro-batch")
+        reading.differ(key, "an expert's capacity is for each example, not for each rank's micro-batch")
     return None
 
 
@@ -179,7 +219,7 @@ def latent_attention(reading: Reading, gpt: dict[str, Any]) -> dict[str, Any]:
     config = {ours: reading[theirs] for ours, theirs in _LATENT_SIZES.items()}
     config["rope_scaling"] = gpt.get("rope_scaling") or {"rope_type": "default"}  # the preset has YaRN
     if gpt["norm_eps"] != 1e-6:
-        reading.change("multi_latent_attention", "the two norms within attention have an epsilon of 1e-6")
+        config["latent_norm_eps"] = gpt["norm_eps"]
     return config
 
 
@@ -195,7 +235,7 @@ def deepseek_mixture(reading: Reading, gpt: dict[str, Any]) -> dict[str, Any]:
         reading.refuse("moe_shared_expert_intermediate_size", "it must be a multiple of moe_ffn_hidden_size")
     groups, kept = gpt["moe_router_group_topk"] or (1, 1)
     if kept < groups and (gpt["num_experts_per_tok"] // kept != 2 or gpt["scoring_func"] != "sigmoid"):
-        reading.change("moe_router_group_topk", "a group is ranked by the sum of its two best scores")
+        reading.differ("moe_router_group_topk", "a group is ranked by the sum of its two best scores")
     same = ("num_experts_per_tok", "moe_intermediate_size", "scoring_func", "norm_topk_prob", "routed_scaling_factor")
     return config | {
         "first_k_dense_replace": routed.count(0),

@@ -76,6 +76,12 @@ def is_raw(source: Any) -> bool:
     return is_data_file(PurePath(source)) or (is_there(source) and user_path(source).is_dir())
 
 
+def average_micro_batches(reading: Reading) -> None:
+    """Each rank's micro-batch is a run of the step's examples, and weighs as much as any other on any rank."""
+    if not reading["calculate_per_token_loss"]:
+        reading.settings["train.loss_group_size"] = reading["micro_batch_size"]
+
+
 def translate_rows(reading: Reading) -> None:
     """After the data's paths."""
     settings = reading.settings
@@ -91,8 +97,7 @@ def translate_rows(reading: Reading) -> None:
             reading.refuse("ref_model", "the reference is the model that the run starts from")
     else:
         reading.pass_over("it is for DPO", *_OF_DPO)
-        if not reading["calculate_per_token_loss"]:
-            reading.change("calculate_per_token_loss", "a step's tokens weigh the same, and not its micro-batches")
+        average_micro_batches(reading)
     if reading["sft"]:
         if reading.choose("sft_tokenizer_prompt_format", {"default": True}):
             settings["data.train_on"] = "all"
@@ -114,13 +119,14 @@ def _mindspeed_rows(reading: Reading, method: str) -> None:
     raw = is_raw(reading.native("data.train"))
     if reading["neat_pack"] and (reading["pack"] or not raw) and method == "sft":
         settings |= {"data.mode": "packs", "data.attend_across_documents": not reading["reset_attention_mask"]}
-        reading.change("neat_pack", "the rows are packed anew, so other rows share a pack")
     elif reading["reset_attention_mask"] and method == "sft" and (reading["pack"] or not raw):
         reading.refuse(
             "reset_attention_mask", "attention that starts again at each EOS is not supported. Use neat_pack"
         )
     elif raw and reading["pack"]:
         settings["data.mode"] = "packs"
+    if raw and settings["data.mode"] == "packs":
+        reading.differ("pack", "packs are filled from 1,000 rows at a time. preprocess_data.py's are read as they are")
     if raw:
         return _raw_rows(reading, method)
     reading.pass_over("the rows are already tokens", *_OF_RAW_ROWS)
@@ -150,9 +156,9 @@ def _raw_rows(reading: Reading, method: str) -> None:
     settings["data.template"] = _TEMPLATES[reading["prompt_type"]]
     if reading["prompt_type"] == "qwen":
         settings["data.system"] = "You are a helpful assistant."
-        reading.change("prompt_type", "the line break after each answer is trained too")
+        reading.differ("prompt_type", "the line break after each answer is trained too")
     elif reading["prompt_type"] == "qwen3" and reading["enable_thinking"] is None:
-        reading.change("enable_thinking", "an answer's empty block of reasoning is trained. With false it is not")
+        reading.differ("enable_thinking", "an answer's empty block of reasoning is trained. With false it is not")
     settings["data.thinking"] = reading["enable_thinking"]
     return None
 
@@ -173,5 +179,5 @@ def translate_lora(reading: Reading) -> None:
         "lora.targets": "all" if is_all else [name for module in modules for name in names[module]],
     }
     if {"linear_qkv", "linear_fc1"} & set(modules):
-        reading.change("lora_target_modules", "as in PEFT, Q, K, V, gate and up each have an A, where they shared two")
+        reading.differ("lora_target_modules", "as in PEFT, Q, K, V, gate and up each have an A, where they shared two")
     return None

@@ -1,6 +1,6 @@
 """The features of Megatron and MindSpeed that we lack, and the keys that only tune them."""
 
-from anygauge.dialects.rules import changed, no_effect, refused, table
+from anygauge.dialects.rules import changed, differs, no_effect, refused, table
 
 # A model that comes from model.source is its config's to describe, so these then count for nothing.
 LACKING_LAYERS = table(
@@ -62,12 +62,11 @@ LACKING = table(
     refused("this kind of routing", "moe_use_sinkhorn moe_router_topk_limited_devices moe_enable_routing_replay"),
     refused("making experts from a dense model", "moe_use_upcycling"),
     refused("this kind of multi-token prediction", "mtp_use_repeated_layer mtp_detach_heads mtp_hsm"),
-    changed("attention sees every earlier token. For a window, set window_size", "pre_tockens", 65536),
-    changed("attention is causal", "attention_mask_type cp_attention_mask_type", "causal"),
-    changed("the load is balanced within each example", "use_global_aux_loss"),
-    changed("documents keep their own lengths", "fix_sub_seq_length", -1),
+    differs("attention sees every earlier token. For a window, set window_size", "pre_tockens", 65536),
+    no_effect("it says how a kernel is given the mask, which is causal", "attention_mask_type cp_attention_mask_type"),
+    differs("the load is balanced within each example", "use_global_aux_loss"),
     changed("the batch size stays whole on any number of ranks", "decrease_batch_size_if_needed"),
-    changed("an epoch's last step is filled from the next epoch", "padded_samples"),
+    differs("an epoch's last step is filled from the next epoch", "padded_samples"),
     changed("no faults are injected", "error_injection_rate"),
     no_effect(
         "it only tunes quantised training, and FP8 has one recipe here",

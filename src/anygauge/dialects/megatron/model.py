@@ -185,6 +185,8 @@ def _layers(reading: Reading) -> int:
     if not reading["noop_layers"] or reading.overridden(f"{_CONFIG}num_hidden_layers"):
         return layers
     reading.change("noop_layers", "these layers are left out, and the others numbered without them")
+    if reading["num_experts"] and min(reading["noop_layers"]) < reading["first_k_dense_replace"]:
+        reading.differ("noop_layers", "first_k_dense_replace counts only the layers that are left")
     return len(set(range(layers)) - set(reading["noop_layers"]))
 
 

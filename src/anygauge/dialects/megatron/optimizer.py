@@ -69,7 +69,7 @@ def _muon(reading: Reading) -> None:
         "optimizer.muon_steps": reading["muon_num_ns_steps"],
     }
     how = "Newton-Schulz has PyTorch's coefficients, takes each matrix whole, and takes gate and up apart"
-    reading.change("optimizer", how)
+    reading.differ("optimizer", how)
 
 
 def _tables(reading: Reading) -> list[dict[str, Any]]:

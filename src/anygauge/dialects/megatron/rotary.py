@@ -84,7 +84,9 @@ def _scaling(reading: Reading) -> dict[str, Any] | None:
         }
     elif reading["multi_latent_attention"] and reading["rope_type"] == "yarn" and reading["rotary_scaling_factor"] > 1:
         scaling = _yarn(reading, reading["rotary_scaling_factor"], reading["mscale"], reading["mscale_all_dim"])
-        reading.change("rotary_scaling_factor", "YaRN is as DeepSeek published it; Megatron's versions differ in it")
+        reading.change(
+            "rotary_scaling_factor", "YaRN is DeepSeek's, as in Megatron's latest version; earlier ones differ"
+        )
     slower = reading["rotary_seq_len_interpolation_factor"]
     if slower and slower != 1 and scaling:
         reading.refuse("rotary_seq_len_interpolation_factor", "two scalings of RoPE at once are not supported")

@@ -90,6 +90,7 @@ class LatentAttention(Transformer):
     qk_nope_head_dim: PositiveInt = 128
     qk_rope_head_dim: PositiveInt = 64
     v_head_dim: PositiveInt = 128
+    latent_norm_eps: PositiveFloat = 1e-6  # our own key. transformers always takes this value
 
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:
@@ -121,7 +122,12 @@ class DeepSeekV3(DeepSeekMixture, LatentAttention):
     def mixer(self, layer: int) -> MLAConfig:
         sizes = (self.kv_lora_rank, self.qk_nope_head_dim, self.v_head_dim)
         return MLAConfig(
-            self.num_attention_heads, self.q_lora_rank or None, *sizes, self.rope_interleave, rotary=self.rotary()
+            self.num_attention_heads,
+            self.q_lora_rank or None,
+            *sizes,
+            self.rope_interleave,
+            rotary=self.rotary(),
+            norm_eps=self.latent_norm_eps,
         )
 
     def exported_config(self, config_json: dict[str, Any], config: ModelConfig) -> dict[str, Any]:

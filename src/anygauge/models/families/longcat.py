@@ -65,7 +65,9 @@ class LongcatFlash(LatentAttention):
 
     def mixer(self, layer: int) -> ScaledMLAConfig:
         sizes = (self.q_lora_rank, self.kv_lora_rank, self.qk_nope_head_dim, self.v_head_dim)
-        return ScaledMLAConfig(self.num_attention_heads, *sizes, name="self_attn.0", rotary=self.rotary())
+        return ScaledMLAConfig(
+            self.num_attention_heads, *sizes, name="self_attn.0", rotary=self.rotary(), norm_eps=self.latent_norm_eps
+        )
 
     def feed_forward(self, layer: int) -> ShortcutMoEConfig:
         choices = self.n_routed_experts + self.zero_expert_num

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from anygauge.kernels.attention.key_blocks import Reach
 from anygauge.kernels.attention.shared_prefix import SharedPrefixes
+from anygauge.kernels.keyed_noise import scrambled
 from anygauge.kernels.permutation import Permutation
 from anygauge.models.kv_cache import KVCache
 from anygauge.models.layers.rotary import Rotary
@@ -56,9 +57,21 @@ class Context:
         return upload(self.whole.real[self._places].astype(np.float32), self._device)
 
     @cached_property
-    def examples(self) -> Tensor:
-        """The number of each token's example."""
-        return upload(self.whole.segments[self._places], self._device)
+    def routed_sequences(self) -> Tensor:
+        return upload(self.whole.routed_sequences[self._places], self._device)
+
+    @cached_property
+    def routed_positions(self) -> Tensor:
+        return upload(self.whole.routed_positions[self._places], self._device)
+
+    @cached_property
+    def token_keys(self) -> Tensor:
+        """A number for each token that follows from its segment's tokens and its position, on any layout."""
+        whole = self.whole
+        terms = scrambled(torch.from_numpy((whole.tokens << 32) + whole.positions + 1)).numpy() * whole.real
+        sums = np.zeros(len(whole.lengths), np.int64)
+        np.add.at(sums, whole.segments, terms)
+        return scrambled(upload((sums[whole.segments] + whole.positions)[self._places], self._device))
 
     @cached_property
     def whole_positions(self) -> Tensor:

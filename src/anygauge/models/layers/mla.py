@@ -39,9 +39,6 @@ from anygauge.parallel.context import all_tokens, attention_cases, context_atten
 from anygauge.parallel.layout import Layout
 from anygauge.parallel.mesh import Mesh
 
-# transformers does not take the eps of these two from the config.
-_QUERY_NORM, _LATENT_NORM = NormConfig("q_a_layernorm", 1e-6), NormConfig("kv_a_layernorm", 1e-6)
-
 
 @dataclass(frozen=True)
 class MLAConfig(SublayerConfig):
@@ -54,6 +51,7 @@ class MLAConfig(SublayerConfig):
     interleaved: bool = True
     indexer: IndexerConfig | None = None
     name: str = "self_attn"
+    norm_eps: float = 1e-6
 
     rebuilt_for = "down"
 
@@ -115,10 +113,12 @@ class MLA(nn.Module):
         first: dict[str, tuple[int, ...]] = {"q_proj": (queries,)}
         if sizes.query_rank:
             first = {"q_a_proj": (Uncut(sizes.query_rank),)}
-            self.q_norm = build_norm(name, _QUERY_NORM, sizes.query_rank, partial_gradient=True)
+            self.q_norm = build_norm(
+                name, NormConfig("q_a_layernorm", sizes.norm_eps), sizes.query_rank, partial_gradient=True
+            )
             self.q_up = projection(sizes.query_rank, {"q_b_proj": (queries,)})
         self.down = projection(config.hidden, first | {"kv_a_proj_with_mqa": (Uncut(sizes.rank + sizes.rotary_size),)})
-        self.kv_norm = build_norm(name, _LATENT_NORM, sizes.rank, partial_gradient=True)
+        self.kv_norm = build_norm(name, NormConfig("kv_a_layernorm", sizes.norm_eps), sizes.rank, partial_gradient=True)
         self.kv_up = projection(sizes.rank, {"kv_b_proj": (sizes.heads * (sizes.plain_size + sizes.value_size),)})
         self.output = projection(sizes.heads * sizes.value_size, {"o_proj": (config.hidden,)}, splits_input=True)
         self.indexer = None

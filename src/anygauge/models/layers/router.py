@@ -47,7 +47,7 @@ class Routing:
 
 
 class Router(PlacedModule):
-    """A variant overrides `choose` or `forward`, and has a `Routing` that builds it."""
+    """A variant overrides `logits`, `choose` or `forward`, and has a `Routing` that builds it."""
 
     weight: nn.Parameter
     bias: Tensor
@@ -68,10 +68,7 @@ class Router(PlacedModule):
 
     def forward(self, x: Tensor, own: slice, context: Context) -> tuple[Tensor, Tensor]:
         """The experts and their fp32 weights, [tokens, experts per token]. x is the `own` stretch of the tokens."""
-        routing = self.routing
-        # Rounded first, as FSDP2 would have, so that every layout makes the same choices.
-        bias = None if self.logit_bias is None else self.logit_bias.to(x.dtype).float()
-        logits = linear(x.float(), self.weight.to(x.dtype), bias, Rebuild(Tensor.float, x))
+        routing, logits = self.routing, self.logits(x, own, context)
         scores = logits.sigmoid() if routing.scoring == "sigmoid" else logits.softmax(1)
         chosen = self.choose(logits.detach(), scores.detach(), own, context)
         weights = scores.gather(1, chosen)
@@ -82,7 +79,13 @@ class Router(PlacedModule):
             context.loss_context.record("load", self.layer, load)
             weights = self._with_balance_loss(weights, scores, own, context, context.loss_context)
             weights = self._with_z_loss(weights, logits, context.real[own], context.loss_context)
+            weights = self._with_seq_aux_loss(weights, scores, context.real[own], context.loss_context)
         return chosen, weights * routing.scale
+
+    def logits(self, x: Tensor, own: slice, context: Context) -> Tensor:
+        # Rounded first, as FSDP2 would have, so that every layout makes the same choices.
+        bias = None if self.logit_bias is None else self.logit_bias.to(x.dtype).float()
+        return linear(x.float(), self.weight.to(x.dtype), bias, Rebuild(Tensor.float, x))
 
     def choose(self, logits: Tensor, scores: Tensor, own: slice, context: Context) -> Tensor:
         if context.loss_context is not None and context.loss_context.objective.sinkhorn:
@@ -104,7 +107,7 @@ class Router(PlacedModule):
         """Every rank that has a part of the pack balances all of it."""
         mesh, whole, tokens = self.mesh, context.whole, len(context.real)
         logits = self.gathered(logits, own, context)
-        places, examples = whole.places.flatten(), np.cumsum(whole.positions == 0) - 1
+        places, examples = whole.places.flatten(), np.cumsum(whole.routed_positions == 0) - 1
         owners, real = (upload(each[places], logits.device) for each in (examples, whole.real.astype(np.float32)))
         everyones = balanced_scores(logits, owners, real, len(whole.lengths))
         return everyones[mesh.context.rank * tokens :][own]
@@ -116,6 +119,17 @@ class Router(PlacedModule):
         loss = (logits.logsumexp(1).square() * real).sum()
         loss_context.record("router_z_loss", self.layer, loss)
         return with_loss(weights, loss, loss_context.objective.router_z_weight * loss_context.per_token)
+
+    def _with_seq_aux_loss(self, weights: Tensor, scores: Tensor, real: Tensor, loss_context: LossContext) -> Tensor:
+        """MindSpeed-LLM counts the zeros and ones of its mask of choices, as if they named experts 0 and 1."""
+        if not loss_context.objective.seq_aux_weight:
+            return weights
+        routing = self.routing
+        scores = scores + self.bias if routing.has_bias and routing.scoring == "sigmoid" else scores
+        counted = scores[:, 0] * (routing.experts / routing.per_token - 1) + scores[:, 1:2].sum(1)
+        loss = (routing.experts * counted / (scores.sum(1) + 1e-20) * real).sum()
+        loss_context.record("seq_aux_loss", self.layer, loss)
+        return with_loss(weights, loss, loss_context.objective.seq_aux_weight * loss_context.per_token)
 
     def _best(self, scores: Tensor) -> Tensor:
         routing = self.routing
@@ -135,7 +149,7 @@ class Router(PlacedModule):
         """DeepSeek-V3's sequence-wise loss. It is 1 per token at an even load, however the step is cut."""
         if not loss_context.objective.balance_weight:
             return weights
-        experts, examples, real = self.routing.experts, context.examples[own], context.real[own, None]
+        experts, examples, real = self.routing.experts, context.routed_sequences[own], context.real[own, None]
         best = scores.detach().topk(self.routing.per_token).indices
         counts = count_keys(
             examples[:, None] * experts + best, real.expand_as(best), len(context.whole.lengths) * experts

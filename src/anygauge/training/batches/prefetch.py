@@ -12,6 +12,7 @@ from anygauge.data.packing import share_of
 from anygauge.job.errors import Fault, InputError
 from anygauge.models.pack import Batch, Pack
 from anygauge.parallel.mesh import Group
+from anygauge.training.batches.marking import WithWeights, group_weights
 from anygauge.training.engine import Engine
 from anygauge.training.evaluation import Score, score
 
@@ -64,5 +65,8 @@ class PrefetchLoader:
     def _build(self, step: int, replicas: Group) -> Batch:
         indices, engine = self._order.at(step), self._engine
         own = share_of(self._dataset, indices, replicas)
-        packs = engine.micro_batches(engine.metrics.sources.marking(self._dataset), own, self._budget, trains=True)
+        marked = engine.metrics.sources.marking(self._dataset)
+        if size := engine.loss.group_size:
+            marked = WithWeights(marked, group_weights(self._dataset, indices, size))
+        packs = engine.micro_batches(marked, own, self._budget, trains=True)
         return self._dataset.batch(indices, list(packs))

@@ -89,12 +89,23 @@ def with_recorded_choices(job: Job, earlier: Record) -> Job:
     weight = earlier.job.train.balance_loss_weight
     if earlier.began_in_format == 1 and weight and weight == job.origin.first_balance_weight:
         job.train.balance_loss_weight = weight  # MindSpeed's softmax_topk then got a loss that it does not have
+    if earlier.began_in_format == 1 and not job.origin.is_native:
+        _without_later_readings(job, earlier.job)
     before, lora = earlier.job.lora, job.lora
     if earlier.began_in_format == 1 and before and before.adapter and lora and not lora.extra_modules:
         lora.extra_modules = before.extra_modules  # the tables that came with an adapter then always trained
     if before and lora and lora.experts == "peft":
         lora.experts = before.experts  # earlier releases adapted them in every family
     return job
+
+
+def _without_later_readings(job: Job, earlier: Job) -> None:
+    """The first release had no keys for these, so it read another trainer's job without them."""
+    for key in ("loss_group_size", "balance_across_documents", "mindspeed_seq_aux_weight"):
+        setattr(job.train, key, getattr(earlier.train, key))
+    job.data.attention_span = earlier.data.attention_span
+    if "latent_norm_eps" not in earlier.model.overrides:
+        job.model.overrides.pop("latent_norm_eps", None)
 
 
 def changes(earlier: Record, now: Record) -> list[str]:
