@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from anygauge.data.datasets.dataset import files_read
+from anygauge.data.datasets.instruction_files import PREPARED
 from anygauge.data.datasets.labelled import LabelledAnswers
 from anygauge.data.datasets.packs import Packs
 from anygauge.data.datasets.rows import Rows
@@ -73,7 +74,7 @@ def _row_facts(inputs: Inputs, train: Rows, counts: str) -> Facts:
     if isinstance(train, LabelledAnswers):
         good = len(train.good_ones())
         facts.append(("Answers", f"{good:,} good and {len(train) - good:,} bad"))
-    elif split := sum(tally.split for tally in tallies):
+    elif split := sum(tally.split for tally in tallies if tally.formats != [PREPARED]):
         sequences = split + sum(tally.continuations for tally in tallies)
         facts.append(("Rows split", f"{split:,} into {sequences:,} examples, as the template rewrites earlier turns"))
     if switched := sum(tally.thinking_switched_on for tally in tallies):
