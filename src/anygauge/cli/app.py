@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+import anygauge
 from anygauge.cli import result_commands, sharing_commands, steering_commands
 from anygauge.cli.failures import reporting_failures
 from anygauge.cli.job_arguments import (
@@ -66,10 +67,8 @@ def tune(
     \b
     anygauge tune HuggingFaceTB/SmolLM2-135M-Instruct faq.xlsx
     """
-    from anygauge import api
-
     with reporting_failures():
-        api.tune(model, data, settings or [], overwrite=overwrite, accept_changes=accept_changes, code=code or ())
+        anygauge.tune(model, data, settings or [], overwrite=overwrite, accept_changes=accept_changes, code=code or ())
 
 
 @app.command(context_settings=TAKES_FLAGS)
@@ -87,18 +86,18 @@ def train(
     anygauge train model.source=HuggingFaceTB/SmolLM2-135M-Instruct \\
         data.train=rows.json lora.rank=16 output=runs/mine
     """
-    from anygauge import api
+    from anygauge.api import checked_job
     from anygauge.launch.launchers import is_first_on_its_machine, is_first_rank
 
     # Under a launcher every rank finds the same typo, before they have met and can agree on who tells.
     with reporting_failures(silent=not is_first_on_its_machine()):
         job = job_from(arguments, dialect, ignore_unknown)
-        job = job if job.origin.dry_run else api.checked_job(job)
+        job = job if job.origin.dry_run else checked_job(job)
     with reporting_failures():
         if not job.origin.dry_run:
-            api.train(job, overwrite=overwrite, accept_changes=accept_changes, code=code or ())
+            anygauge.train(job, overwrite=overwrite, accept_changes=accept_changes, code=code or ())
         elif is_first_rank():  # it stands in for all of them
-            api.plan(job, code=code or ())
+            anygauge.plan(job, code=code or ())
 
 
 @app.command(context_settings=TAKES_FLAGS)
@@ -120,12 +119,11 @@ def plan(
     \b
     anygauge plan llama3_70b.pretrain --hardware H100 --search
     """
-    from anygauge import api
     from anygauge.job.documents import json_text
 
     with reporting_failures():
         job = job_from(arguments, dialect, ignore_unknown)
-        made = api.plan(job, hardware=hardware, search=search, dry_run=dry_run, code=code or (), quiet=as_json)
+        made = anygauge.plan(job, hardware=hardware, search=search, dry_run=dry_run, code=code or (), quiet=as_json)
     if as_json:
         print(json_text(asdict(made)), end="")
 
@@ -144,11 +142,9 @@ def submit(
     \b
     anygauge submit job.yaml launch.nodes=4 launch.procs=8 submit.hours=12 --to slurm
     """
-    from anygauge import api
-
     with reporting_failures():
         print(
-            api.submit(
+            anygauge.submit(
                 job_from(arguments, dialect, ignore_unknown), to=to, dry_run=dry_run, accept_changes=accept_changes
             ).rstrip("\n")
         )
@@ -168,10 +164,8 @@ def prepare(
     ignore_unknown: IgnoreUnknown = False,
 ) -> None:
     """Tokenize a job's data and show what will be trained."""
-    from anygauge import api
-
     with reporting_failures():
-        api.prepare(job_from(arguments, dialect, ignore_unknown), out=out, dump=dump, code=code or ())
+        anygauge.prepare(job_from(arguments, dialect, ignore_unknown), out=out, dump=dump, code=code or ())
 
 
 @app.command(context_settings=TAKES_FLAGS)
@@ -213,11 +207,10 @@ app.command()(sharing_commands.push)
 @app.command()
 def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False) -> None:
     """Try each fast path on this device against its plain reference. Paste the output into a bug report."""
-    from anygauge import api
     from anygauge.job.documents import json_text
 
     with reporting_failures():
-        found = api.doctor(quiet=as_json)
+        found = anygauge.doctor(quiet=as_json)
     if as_json:
         print(json_text(asdict(found)), end="")
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+import anygauge
 from anygauge.cli.failures import reporting_failures
 from anygauge.cli.job_arguments import CodeFiles, IgnoreUnknown, Settings, read_arguments
 from anygauge.job.errors import InputError
@@ -31,11 +32,10 @@ def evaluate(
     \b
     anygauge eval runs/mine data.val=test.csv train.metrics=exact_match
     """
-    from anygauge import api
     from anygauge.job.documents import json_text
 
     with reporting_failures(), redirect_stdout(sys.stderr) if as_json else nullcontext():
-        scores = api.evaluate(run, settings or [], code=code or ())
+        scores = anygauge.evaluate(run, settings or [], code=code or ())
     if as_json:
         from anygauge.training.evaluation import with_each_source
 
@@ -54,11 +54,9 @@ def generate(
     code: CodeFiles = None,
 ) -> None:
     """Answer every row of a file. The same command again goes on where it stopped."""
-    from anygauge import api
-
     options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "samples": samples}
     with reporting_failures():
-        api.generate(run, data, settings or [], out=out, overwrite=overwrite, code=code or (), **options)
+        anygauge.generate(run, data, settings or [], out=out, overwrite=overwrite, code=code or (), **options)
 
 
 def chat(
@@ -72,10 +70,9 @@ def chat(
     """Talk to the result."""
     from anygauge.display.terminal import printable
     from anygauge.job.user_code import UserCode
-    from anygauge.serving.chat import Chat
 
     with reporting_failures(), UserCode(code or ()).in_use():
-        conversation = Chat(run, system=system, max_tokens=max_tokens, temperature=temperature)
+        conversation = anygauge.Chat(run, system=system, max_tokens=max_tokens, temperature=temperature)
         for question in _questions() if prompt is None else [prompt]:
             for text in conversation.stream(question):
                 print(printable(text), end="", flush=True)
@@ -111,24 +108,24 @@ def export(
     ignore_unknown: IgnoreUnknown = False,
 ) -> None:
     """Write the result as one model, with its adapter merged in."""
-    from anygauge import api
+    from anygauge.api import tell_changes
 
     with reporting_failures():
         if not dialect and not os.path.isfile(arguments[0]):  # noqa: PTH113 (Path raises on a long name)
             if len(arguments) != 2 or any(word.startswith("--") for word in arguments):
                 raise InputError(f"Give a run and a new folder, not {shlex.join(arguments)}. See --help.")
             run, out = arguments
-            api.export(
+            anygauge.export(
                 run, out, format=format, dtype=dtype, base=base, template=template, average=average, code=code or ()
             )
             return
         read = read_arguments(arguments, dialect, ignore_unknown)
         if (merge := read.export) is None:
             raise InputError("This job has no export_dir. To export its result, give the run and a new folder.")
-        api.tell_changes(read.changes)
+        tell_changes(read.changes)
         template = merge.template if template == "auto" else template  # LLaMA-Factory's flag has our option's name
         dtype, base = dtype or merge.dtype, base or merge.base
-        api.export(merge.run, merge.out, format=format, dtype=dtype, base=base, template=template, average=average)
+        anygauge.export(merge.run, merge.out, format=format, dtype=dtype, base=base, template=template, average=average)
 
 
 def _questions() -> Iterator[str]:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+import anygauge
 from anygauge.cli.failures import reporting_failures
 
 
@@ -20,10 +21,8 @@ def compare(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the picture if it exists.")] = False,
 ) -> None:
     """Show how runs differ: their settings, scores, curves and answers."""
-    from anygauge import api
-
     with reporting_failures():
-        api.compare(*runs, prompts=prompt or (), max_tokens=max_tokens, out=out, overwrite=overwrite)
+        anygauge.compare(*runs, prompts=prompt or (), max_tokens=max_tokens, out=out, overwrite=overwrite)
 
 
 def push(
@@ -33,7 +32,5 @@ def push(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model that REPO holds.")] = False,
 ) -> None:
     """Upload the result and its model card to the Hugging Face hub, in private unless asked."""
-    from anygauge import api
-
     with reporting_failures():
-        api.push(run, repo, public=public, overwrite=overwrite)
+        anygauge.push(run, repo, public=public, overwrite=overwrite)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+import anygauge
 from anygauge.cli.failures import reporting_failures
 from anygauge.cli.job_arguments import CodeFiles, Settings
 
@@ -24,10 +25,8 @@ def branch(
     anygauge branch runs/base runs/cool --step 9000 train.steps=10000 schedule.shape=linear schedule.decay_steps=1000
     anygauge train runs/cool/job.yaml
     """
-    from anygauge import api
-
     with reporting_failures():
-        api.branch(run, out, settings or [], step=step, code=code or ())
+        anygauge.branch(run, out, settings or [], step=step, code=code or ())
 
 
 def rewind(
@@ -41,10 +40,8 @@ def rewind(
     ] = None,
 ) -> None:
     """Take a run back to a checkpoint. What came after it is set aside, and `train` goes on from there."""
-    from anygauge import api
-
     with reporting_failures():
-        api.rewind(run, to=to, skip=skip or ())
+        anygauge.rewind(run, to=to, skip=skip or ())
 
 
 def documents(
@@ -54,9 +51,7 @@ def documents(
     code: CodeFiles = None,
 ) -> None:
     """List the documents that a step trains on."""
-    from anygauge import api
-
     with reporting_failures():
-        found = api.documents(run, step, code=code or (), quiet=as_json)
+        found = anygauge.documents(run, step, code=code or (), quiet=as_json)
     for each in found if as_json else ():
         print(json.dumps(each))
