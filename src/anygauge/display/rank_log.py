@@ -7,13 +7,10 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from rich.text import Text
-
-from anygauge.display.terminal import TerminalReporter, new_reporter
+from anygauge.display.terminal import TerminalReporter, printable
 from anygauge.job.errors import InputError
-from anygauge.training.reporting.reporter import Facts, MarkedText, Reporter
 
 
 def console_ranks() -> set[int]:
@@ -25,60 +22,33 @@ def console_ranks() -> set[int]:
     return set(map(int, words))
 
 
-class RankReporter(Reporter):
+class RankReporter(TerminalReporter):
     """The file appears when training starts, so a job that is refused, or has nothing to do, changes nothing."""
 
     def __init__(self, path: Path, rank: int, shown: bool, captures: bool, on_start: Callable[[], None]) -> None:
         """With `captures`, a crash is traced in the file, and a rank that is not shown sends all its output there."""
-        self._path, self._shown, self._captures, self._on_start = path, shown, captures, on_start
-        self._file, self._undo = _LogFile(), ExitStack()
-        console = TerminalReporter(f"[rank {rank}] ") if shown and rank else new_reporter(quiet=not shown)
-        self._both = (console, self._file)
+        super().__init__(f"[rank {rank}] " if rank else "", shown)
+        self._path, self._captures, self._on_start = path, captures, on_start
+        self._file: BinaryIO | None = None
+        self._waiting: list[str] = []
+        self._undo = ExitStack()
 
     def record(self, text: str) -> None:
-        """For the file alone."""
-        self._file.note(text)
-
-    def note(self, text: str) -> None:
-        for each in self._both:
-            each.note(text)
-
-    def warn(self, text: str) -> None:
-        for each in self._both:
-            each.warn(text)
-
-    def working(self, text: str, share: float) -> None:
-        self._both[0].working(text, share)
-
-    def facts(self, facts: Facts) -> None:
-        for each in self._both:
-            each.facts(facts)
-
-    def example(self, text: MarkedText) -> None:
-        for each in self._both:
-            each.example(text)
+        self._waiting.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(text)}\n")
+        self._flush()
 
     def started(self, step: int, steps: int) -> None:
         self._on_start()
-        for each in self._both:
-            each.started(step, steps)
+        super().started(step, steps)
         with suppress(OSError):  # a log is not worth a run
             self._path.parent.mkdir(exist_ok=True)
-            file = self._undo.enter_context(self._path.open("ab", buffering=0))
-            self._file.open(file)
+            self._file = self._undo.enter_context(self._path.open("ab", buffering=0))
+            self._flush()
             if self._captures:
-                self._capture(file)
-
-    def stepped(self, line: dict[str, Any], logged: bool) -> None:
-        for each in self._both:
-            each.stepped(line, logged)
-
-    def evaluated(self, line: dict[str, Any]) -> None:
-        for each in self._both:
-            each.evaluated(line)
+                self._capture(self._file)
 
     def close(self) -> None:
-        self._both[0].close()
+        super().close()
         self._undo.close()
 
     def _capture(self, file: BinaryIO) -> None:
@@ -90,22 +60,6 @@ class RankReporter(Reporter):
             self._undo.callback(os.close, original)
             self._undo.callback(os.dup2, original, stream.fileno())
             os.dup2(file.fileno(), stream.fileno())
-
-
-class _LogFile(TerminalReporter):
-    def __init__(self) -> None:
-        super().__init__()
-        self._live = False
-        self._waiting: list[str] = []
-        self._file: BinaryIO | None = None
-
-    def open(self, file: BinaryIO) -> None:
-        self._file = file
-        self._flush()
-
-    def _print(self, text: Text) -> None:
-        self._waiting.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text.plain}\n")
-        self._flush()
 
     def _flush(self) -> None:
         if self._file is not None:

@@ -38,9 +38,9 @@ def end_abandoned_bar() -> None:
 
 
 class TerminalReporter(Reporter):
-    def __init__(self, prefix: str = "") -> None:
-        self._console, self._prefix = _Console(), prefix
-        self._live = not prefix and self._console.is_interactive
+    def __init__(self, prefix: str = "", shown: bool = True) -> None:
+        self._console, self._prefix, self._shown = _Console(), prefix, shown
+        self._live = shown and not prefix and self._console.is_interactive
         self._bar: Progress | None = None
         self._task, self._steps = TaskID(0), 0
         self._seconds_per_step = 0.0
@@ -59,7 +59,7 @@ class TerminalReporter(Reporter):
             self._bar.update(self._task, description=text)
         elif share >= 1:
             self._last_progress_line = 0.0
-            self.close()
+            self._stop_bar()
         elif self._live:
             if self._bar is None:
                 columns = (TextColumn("{task.description}", markup=False), BarColumn(None), TimeRemainingColumn())
@@ -71,7 +71,7 @@ class TerminalReporter(Reporter):
             self._last_progress_line = self._last_progress_line or time.monotonic()
             if time.monotonic() - self._last_progress_line >= _SECONDS_BETWEEN_LINES:
                 self._last_progress_line = time.monotonic()
-                self.note(text)
+                self._show(Text(text))
 
     def facts(self, facts: Facts) -> None:
         for label, text in facts:
@@ -112,11 +112,10 @@ class TerminalReporter(Reporter):
             self.warn(f"Step {step} was skipped: its loss or gradient is not finite{scale}.")
         if self._bar is not None:
             self._bar.update(self._task, completed=step, description=state)
-        elif logged:
+        if logged:
             use = f"MFU {line['mfu']:.0%}  {line['peak_memory_bytes'] / 2**30:.1f} GiB"
-            self.note(
-                f"step {step}/{self._steps}  lr {line['lr']:.2e}  grad norm {line['grad_norm']:.3f}  {use}  {state}"
-            )
+            text = f"step {step}/{self._steps}  lr {line['lr']:.2e}  grad norm {line['grad_norm']:.3f}  {use}  {state}"
+            (self.note if self._bar is None else self.record)(text)
 
     def evaluated(self, line: dict[str, Any]) -> None:
         name, key = ("test", "test_loss") if "test_loss" in line else ("held-out", "eval_loss")
@@ -125,14 +124,25 @@ class TerminalReporter(Reporter):
         parts[_SETS_SHOWN:] = [f"  {field.partition('_')[2]} {line[field]:.3f}" for field in scores]
         self.note(f"step {line['step']}/{self._steps}  {name} loss {line[key]:.4f}{''.join(parts)}")
 
+    def record(self, text: str) -> None:
+        """For a log alone, if there is one. Every line that is printed comes here too, but for passing progress."""
+
     def close(self) -> None:
+        self._stop_bar()
+
+    def _stop_bar(self) -> None:
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
 
     def _print(self, text: Text) -> None:
+        self._show(text)
+        self.record(text.plain)
+
+    def _show(self, text: Text) -> None:
         try:
-            self._console.print(Text.assemble(self._prefix, text))
+            if self._shown:
+                self._console.print(Text.assemble(self._prefix, text))
         except OSError:
             self._console.on_broken_pipe()
 
