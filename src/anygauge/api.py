@@ -111,7 +111,7 @@ def tune(
     with closing(_reporter(quiet)) as reporter, own_code.in_use():
         chooser = Chooser(os.fspath(model), source, given, reporter)
         job = chooser.choose(overwrite)
-        process.note_computing()
+        process.has_computed = True
         reporter.facts(chooser.reasons)
         reporter.note("")
         result = train(job, overwrite=overwrite, accept_changes=accept_changes, code=code, quiet=quiet)

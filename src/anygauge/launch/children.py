@@ -19,7 +19,7 @@ from anygauge.training.signals import STOP_SIGNALS
 
 def can_fork(kind: DeviceKind) -> bool:
     """A fork shares torch's modules and starts at once. It is safe only before any driver or thread pool has run."""
-    return process.is_ours() and not process.has_computed() and kind.type == "cpu" and sys.platform == "linux"
+    return process.is_ours and not process.has_computed and kind.type == "cpu" and sys.platform == "linux"
 
 
 class Child:

@@ -74,7 +74,7 @@ def _written(job: Job, new: dict[Path, Start], run: RunFolder, reporter: Reporte
                 if not copy.exists():
                     with run.claimed():  # so that a folder which the run can't have is refused first
                         reporter.note(_announcement(start, copy))
-                        process.note_computing()
+                        process.has_computed = True
                         start.write(copy)
             return run.inputs.with_rows(job)
     except OSError as error:

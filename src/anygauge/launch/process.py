@@ -7,38 +7,21 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-_ours = _only_supervised = _has_computed = False
+is_ours = False
+has_computed = False  # work on tensors starts a pool of threads, which a forked process would wait for in vain
+only_supervised = False
 
 
 def take_over() -> None:
     """Called by a program that does nothing but run one of our commands."""
-    global _ours
-    _ours = True
+    global is_ours
+    is_ours = True
     atexit.register(gc.unfreeze)  # or extension modules report their frozen objects as leaks
-
-
-def is_ours() -> bool:
-    return _ours
-
-
-def note_computing() -> None:
-    """Work on tensors starts a pool of threads, which a forked process would wait for in vain."""
-    global _has_computed
-    _has_computed = True
-
-
-def has_computed() -> bool:
-    return _has_computed
-
-
-def note_supervising() -> None:
-    global _only_supervised
-    _only_supervised = True
 
 
 def exit_if_only_supervised(status: int) -> None:
     """Unloading torch takes a second, and a process that has not trained has nothing for it to write out."""
-    if _only_supervised:
+    if only_supervised:
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError):
                 stream.flush()
@@ -48,7 +31,7 @@ def exit_if_only_supervised(status: int) -> None:
 @contextmanager
 def importing() -> Iterator[None]:
     """Modules stay for ever, so searching them for garbage only slows the start and every fork."""
-    if not _ours:
+    if not is_ours:
         yield
         return
     gc.disable()

@@ -39,7 +39,7 @@ def train(request: Request, seat: LaunchEnv, store: dist.Store, supervised: bool
     launch, joins, folder = request.job.launch, not dist.is_initialized(), RunFolder(Path(request.output))
     kind = choose_kind(launch)
     import_ahead(request.job, seat.count)
-    if process.is_ours() and kind.type == "cpu" and (seat.local_count or 1) > len(allowed_cpus()):
+    if process.is_ours and kind.type == "cpu" and (seat.local_count or 1) > len(allowed_cpus()):
         wait_for_turns()
 
     silence = longest_silence(launch)
@@ -58,7 +58,7 @@ def train(request: Request, seat: LaunchEnv, store: dist.Store, supervised: bool
         _give_up(message, None if rank is None else store, supervised)
 
     shown = not request.quiet and (seat.count == 1 or seat.index in (console_ranks() & set(range(seat.count)) or {0}))
-    reporter = RankReporter(folder.logs / f"rank-{seat.index}.log", seat.index, shown, process.is_ours(), on_start)
+    reporter = RankReporter(folder.logs / f"rank-{seat.index}.log", seat.index, shown, process.is_ours, on_start)
     with environment(kind.environment), closing(reporter), _recording_errors(reporter), ExitStack() as stack:
         if absent := roll_call(store, "ranks", seat, seconds_to_arrive(launch.timeout)):
             raise dist.DistStoreError(f"Timed out, as rank {listed(absent)} never arrived")
@@ -88,7 +88,7 @@ def train(request: Request, seat: LaunchEnv, store: dist.Store, supervised: bool
 
 def import_ahead(job: Job, ranks: int) -> None:
     """What torch would import in the middle of the run: here it is quicker, and forked ranks share it."""
-    if process.is_ours():
+    if process.is_ours:
         with process.importing():
             importlib.import_module("torch.fx.experimental.symbolic_shapes")
             for name in ("torch._dynamo", "torch.distributed.fsdp") if ranks > job.parallel.tensor else ():
@@ -124,7 +124,7 @@ def _joined(backend: str, store: dist.Store, seat: LaunchEnv, launch: LaunchSect
         yield
         orderly = True
     except (InputError, KeyboardInterrupt):
-        orderly = not process.is_ours()  # the program may call us again
+        orderly = not process.is_ours  # the program may call us again
         raise
     finally:
         if orderly or seat.count == 1:  # after a failure it could wait for a rank that has gone

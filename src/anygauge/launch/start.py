@@ -39,7 +39,7 @@ def train(request: Request) -> lifecycle.Result:
     if seat.restarted:
         request = replace(request, overwrite=False)
     procs = local_ranks(launch) if seat.count == 1 else None
-    unattended = process.is_ours() and (seat.launcher or launch.groups > 1)  # nobody else would start it again
+    unattended = process.is_ours and (seat.launcher or launch.groups > 1)  # nobody else would start it again
     if procs == 1 and not unattended:
         return _alone(request)
     console_ranks()  # a wrong LOG_RANK is refused before any rank starts
@@ -54,7 +54,7 @@ def train(request: Request) -> lifecycle.Result:
             if checked.finished:
                 lifecycle.report_finished(folder, checked, reporter)
                 return lifecycle.read_result(folder, checked)
-        process.note_supervising()
+        process.only_supervised = True
         with folder.tidied_afterwards() if seat.index == 0 else nullcontext():
             return supervisor.supervise(request, seat, reporter)
 
