@@ -88,7 +88,8 @@ def check(
     if inputs.companion:
         inputs.companion.stages(Mesh.of(layout))
     _check_step_size(inputs, ranks)
-    _check_rounds(inputs)
+    if job.grpo.round_steps > 1:
+        _ = inputs.course  # which refuses rounds whose data would change
     _refuse_inputs_inside(run, inputs)
     weights = StartingWeights(spec, inputs.model, job.train.seed)
     world = world or World()
@@ -132,17 +133,6 @@ def _check_step_size(inputs: Inputs, ranks: int) -> None:
             f"A step would take {examples:,} examples, with {tokens:,} tokens for each rank. The limits are "
             f"{MOST_EXAMPLES_IN_A_STEP:,} examples and {_MOST_TOKENS_OF_A_RANK:,} tokens. Lower train.batch_size."
         )
-
-
-def _check_rounds(inputs: Inputs) -> None:
-    grpo = inputs.job.grpo
-    for leg in inputs.course.legs[1:] if grpo.round_steps > 1 else ():
-        if grpo.passes > 1 or leg.after % grpo.round_steps:
-            when = "with grpo.passes" if grpo.passes > 1 else "within a round of grpo.steps_per_round"
-            raise InputError(
-                f"The data or the batch size changes after step {leg.after:,}, which it can't {when}. "
-                "Start a new run from that step's checkpoint instead."
-            )
 
 
 def _hash_together(paths: list[Path], world: World) -> None:
