@@ -8,9 +8,9 @@ from typing import Self
 from anygauge.checkpoint.model_files import MODEL_CARD
 from anygauge.checkpoint.run_folder import Record, RunFolder
 from anygauge.checkpoint.store import Checkpoint, DamagedCheckpoint
-from anygauge.job.errors import InputError
 from anygauge.training.reporting.metrics import Line, read_metrics
 from anygauge.training.reporting.model_card import ModelCard
+from anygauge.training.steering.finding import open_run
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,7 @@ class StoredRun:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        folder = RunFolder(path)
-        if (record := folder.read_record()) is None:
-            raise InputError(f"{path} is not a run. Give the `output` of one.")
+        folder, record = open_run(path)
         lines = list(read_metrics(folder))
         step, tokens = _in_model(folder) or (lines[-1]["step"] if lines else 0, None)
         each_step = [line["tokens"] for line in lines if "tokens" in line and line["step"] <= step]
