@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections import deque
 from collections.abc import Callable, Iterable
 from statistics import fmean, stdev, variance
 
@@ -13,6 +14,22 @@ ENOUGH_STEPS = 20
 # The loss of a few examples is mostly chance, so a level is judged on at least this many lines and examples.
 _LINES, _EXAMPLES, _EXAMPLES_AT_THE_START = 10, 64, 8
 _LOWER_THE_RATE = "Lower optimizer.lr to a tenth or add schedule.warmup_ratio=0.1, and start again with --overwrite."
+_REWARD_LINES = 5
+# By metric: the mean over that many lines which is too high, and what it means.
+_REWARD_SIGNS = {
+    "equal_group_share": (
+        0.97,
+        "The answers to each prompt all get the same reward, so there is nothing to learn from. Read samples.jsonl. "
+        "If all are wrong, fine-tune on a few right answers first, or add a reward for a part of the task. If all are "
+        "right, the prompts are too easy.",
+    ),
+    "cut_share": (0.95, "Nearly every answer is cut before its end. If they need more room, raise grpo.max_tokens."),
+    "server_gap": (
+        0.2,
+        "The server's log-probabilities are far from ours. Check that it serves model.source, and that it was started "
+        "with --logprobs-mode processed_logprobs.",
+    ),
+}
 
 
 def too_short(job: Job, steps: int | None) -> list[str]:
@@ -157,3 +174,17 @@ class Health:
         level = abs(fmean(first)) or 1.0
         error = math.sqrt((variance(first) + variance(last)) / count) if count > 2 else math.inf
         return (fmean(first) - fmean(last)) / level, error / level
+
+
+def reward_health(warn: Callable[[str], None]) -> Callable[[Line], None]:
+    """A listener for the metrics, which tells each sign that GRPO can't learn once."""
+    recent = {key: deque[float](maxlen=_REWARD_LINES) for key in _REWARD_SIGNS}
+
+    def see(line: Line) -> None:
+        for key in [each for each in recent if line.get(each) is not None]:
+            recent[key].append(line[key])
+            if len(recent[key]) == _REWARD_LINES and fmean(recent[key]) > _REWARD_SIGNS[key][0]:
+                warn(_REWARD_SIGNS[key][1])
+                del recent[key]
+
+    return see

@@ -6,10 +6,9 @@ from anygauge.job.hashes import same_fingerprint
 from anygauge.losses.supervised import Supervised
 from anygauge.training.diagnostics import LayerNorms, SourceLosses
 from anygauge.training.learner import Learner
-from anygauge.training.reporting.health import Health
+from anygauge.training.reporting.health import Health, reward_health
 from anygauge.training.reporting.metrics import Metrics, read_metrics
 from anygauge.training.reporting.reporter import Reporter
-from anygauge.training.reporting.reward_health import reward_health
 from anygauge.training.run.inputs import Inputs
 from anygauge.training.run.preflight import Checked
 
