@@ -3,6 +3,8 @@
 import json
 import re
 import tomllib
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -173,6 +175,15 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{path} should hold one JSON object. Repair or restore that file.")
     return value
+
+
+def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
+    """Of a run's log, each with its number. One that a kill cut short, or an edit spoiled, is passed over."""
+    if path.is_file():
+        with path.open("rb") as file:
+            for number, text in enumerate(file, start=1):
+                with suppress(ValueError, RecursionError):
+                    yield number, json.loads(text)
 
 
 def yaml_text(value: Any) -> str:

@@ -1,11 +1,11 @@
 """eval_answers.jsonl: what the model wrote at the first evaluation, at the best and at the latest."""
 
 import json
-from contextlib import suppress
 from typing import Any
 
 from anygauge.checkpoint.run_folder import RunFolder
 from anygauge.checkpoint.store import Progress
+from anygauge.job.documents import json_lines
 from anygauge.job.places import write_atomically
 from anygauge.metrics.answer import Response
 
@@ -13,11 +13,7 @@ _FIELDS = {"step", *Response._fields}
 
 
 def read_answers(run: RunFolder) -> list[dict[str, Any]]:
-    lines = []
-    for text in run.answers.read_bytes().splitlines() if run.answers.is_file() else ():
-        with suppress(ValueError):  # nothing depends on a line that has been edited
-            lines.append(json.loads(text))
-    return [line for line in lines if isinstance(line, dict) and line.keys() >= _FIELDS]
+    return [line for _, line in json_lines(run.answers) if isinstance(line, dict) and line.keys() >= _FIELDS]
 
 
 def write_answers(run: RunFolder, answers: dict[str, list[Response]], progress: Progress) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from anygauge.checkpoint.run_folder import RunFolder
 from anygauge.checkpoint.store import Progress
+from anygauge.job.documents import json_lines
 from anygauge.job.errors import InputError
 from anygauge.job.places import write_atomically
 from anygauge.training.reporting.curves import draw_curves, points
@@ -116,7 +117,7 @@ def remove_events(run: RunFolder) -> None:
 
 def check_metrics(run: RunFolder) -> None:
     """Going on writes the log anew, which would lose a line that is not ours."""
-    for number, line in _parsed(run):
+    for number, line in json_lines(run.metrics):
         if not _is_metrics(line):
             raise InputError(
                 f"{run.metrics}, line {number}: a line needs a whole number as its `step`, and only numbers beside "
@@ -125,17 +126,7 @@ def check_metrics(run: RunFolder) -> None:
 
 
 def read_metrics(run: RunFolder) -> Iterator[Line]:
-    return (line for _, line in _parsed(run) if _is_metrics(line))
-
-
-def _parsed(run: RunFolder) -> Iterator[tuple[int, Any]]:
-    if run.metrics.exists():
-        with run.metrics.open("rb") as file:
-            for number, text in enumerate(file, start=1):
-                try:
-                    yield number, json.loads(text)
-                except (ValueError, RecursionError):  # a line that a kill cut short
-                    continue
+    return (line for _, line in json_lines(run.metrics) if _is_metrics(line))
 
 
 def _is_metrics(line: Any) -> bool:
