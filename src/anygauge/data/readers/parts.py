@@ -38,9 +38,26 @@ class Asking:
         return [each for each in entries if user_path(each.source).absolute() == user_path(source).absolute()]
 
     def check(self, key: str, place: int, parts: Parts, prefix: str, select: Callable[[str], list[str]]) -> None:
-        parts = _without_copies(parts)
-        if len(parts) > 1 and not self.joins and not self.stored(key, self.data.entries(key)[place].source):
-            raise _ask_to_choose(self.data, key, place, parts, prefix, select)
+        """`prefix` makes a source of a pattern, and `select` gives the files that the pattern would then take."""
+        data, parts = self.data, _without_copies(parts)
+        if len(parts) < 2 or self.joins or self.stored(key, source := data.entries(key)[place].source):
+            return
+
+        def setting(files: list[str]) -> str:
+            pattern = next((each for each in _patterns(files) if sorted(select(each)) == sorted(files)), None)
+            sources = [prefix + each for each in ([pattern] if pattern else map(glob.escape, files))]
+            return data.setting(key, place, [{"source": each, "config": None, "split": None} for each in sources])
+
+        lines = [
+            f"data.{key}: {source} has {len(parts)} parts, which may be different splits or the same rows again. "
+            "Choose one:",
+            *(f"  {setting(part)}" for part in parts[:_PARTS_SHOWN]),
+            *([f"  ... and {len(parts) - _PARTS_SHOWN} more."] if len(parts) > _PARTS_SHOWN else []),
+        ]
+        whole = sorted(file for part in parts for file in part)
+        if len(_without_copies([whole])) == 1 and any(sorted(select(each)) == whole for each in _patterns(whole)):
+            raise InputError("\n".join([*lines, "Or join them all:", f"  {setting(whole)}"]))
+        raise InputError("\n".join([*lines, "To join several, give a list of them."]))
 
     def columns_setting(self, key: str, place: int, columns: ColumnMap) -> str:
         """`data.columns` would not reach a source with columns of its own, and may not suit the others."""
@@ -77,28 +94,6 @@ def _without_copies(parts: Parts) -> Parts:
         return any(len(set(map(_suffix, same))) > 1 for same in names)
 
     return [each for part in parts for each in (_grouped(part, _suffix) if has_copies(part) else [part])]
-
-
-def _ask_to_choose(
-    data: DataSection, key: str, place: int, parts: Parts, prefix: str, select: Callable[[str], list[str]]
-) -> InputError:
-    """`prefix` makes a source of a pattern, and `select` gives the files that the pattern would then take."""
-
-    def setting(files: list[str]) -> str:
-        pattern = next((each for each in _patterns(files) if sorted(select(each)) == sorted(files)), None)
-        patterns = [pattern] if pattern else map(glob.escape, files)
-        return data.setting(key, place, [{"source": prefix + each, "config": None, "split": None} for each in patterns])
-
-    lines = [
-        f"data.{key}: {data.entries(key)[place].source} has {len(parts)} parts, which may be different splits or the "
-        "same rows again. Choose one:",
-        *(f"  {setting(part)}" for part in parts[:_PARTS_SHOWN]),
-        *([f"  ... and {len(parts) - _PARTS_SHOWN} more."] if len(parts) > _PARTS_SHOWN else []),
-    ]
-    whole = sorted(file for part in parts for file in part)
-    if len(_without_copies([whole])) == 1 and any(sorted(select(each)) == whole for each in _patterns(whole)):
-        return InputError("\n".join([*lines, "Or join them all:", f"  {setting(whole)}"]))
-    return InputError("\n".join([*lines, "To join several, give a list of them."]))
 
 
 def _grouped(files: list[str], label: Callable[[str], Hashable]) -> Parts:
