@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
+import huggingface_hub as hub
 from filelock import FileLock
 
 from anygauge.job.errors import InputError, first_line
@@ -13,14 +14,11 @@ from anygauge.job.places import cache_folder
 
 def find_commit(name: str, revision: str | None, key: str) -> str:
     """A commit is its own answer. Where the hub is out of reach, a branch is at the commit that was last seen."""
-    import huggingface_hub as hub
-
     with _explaining_errors(name, key):
         return hub.resolve_revision(name, repo_type="dataset", revision=revision).resolved
 
 
 def list_files(name: str, commit: str, key: str) -> list[str]:
-    import huggingface_hub as hub
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
     def cached() -> list[str]:
@@ -41,8 +39,6 @@ def list_files(name: str, commit: str, key: str) -> list[str]:
 
 
 def download(name: str, commit: str, file: str, key: str) -> Path:
-    import huggingface_hub as hub
-
     with _explaining_errors(name, key):
         if isinstance(cached := hub.try_to_load_from_cache(name, file, repo_type="dataset", revision=commit), str):
             return Path(cached)

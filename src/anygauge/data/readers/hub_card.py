@@ -1,7 +1,6 @@
 """A hub data set's configs and splits, as `datasets` works them out from its card and the names of its files."""
 
 import glob
-import hashlib
 import json
 import tempfile
 from contextlib import suppress
@@ -14,6 +13,7 @@ import yaml
 from anygauge.data.readers import hub
 from anygauge.data.readers.files import is_data_file
 from anygauge.job.errors import InputError, first_line
+from anygauge.job.hashes import name_of
 from anygauge.job.places import cache_folder, write_atomically
 
 _VERSION = 1
@@ -37,7 +37,7 @@ def read_config(name: str, commit: str, config: str | None, key: str) -> HubConf
     cards = {file: hub.download(name, commit, file, key) for file in (_CARD, _MORE_OF_THE_CARD) if file in listed}
     files = [file for file in listed if is_data_file(PurePosixPath(file)) or file.endswith(_ARCHIVES)]
     recipe = [_VERSION, files, config, [card.read_bytes().hex() for card in cards.values()]]
-    kept = cache_folder() / "hub" / f"{hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:32]}.json"
+    kept = cache_folder() / "hub" / f"{name_of(recipe)}.json"
     with hub.taking_turns(name):
         with suppress(OSError, ValueError, TypeError):
             return HubConfig(**json.loads(kept.read_bytes()))
