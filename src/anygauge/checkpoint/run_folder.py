@@ -147,7 +147,8 @@ class RunFolder:
             if (version := values.pop("format")) > FORMAT:
                 raise InputError(f"{self.path} was written by a newer anygauge. Upgrade to open it.")
             job = self.inputs.with_own(build_job(values.pop("job")))
-            return Record(job, **{"began_in_format": version} | values, saved_step=self.checkpoints.last())
+            saved_step = max(self.checkpoints.steps(), default=0)
+            return Record(job, **{"began_in_format": version} | values, saved_step=saved_step)
         except (KeyError, TypeError):
             raise InputError(f"{self.path / RUN_RECORD} is not the record of a run. Choose another folder.") from None
 

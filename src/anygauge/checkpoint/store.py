@@ -137,17 +137,11 @@ class Checkpoints:
         steps = sorted(int(name[1]) for name in names if name)
         return [step for step in steps if any(_USUAL_FILES.fullmatch(file.name) for file in self.path(step).glob("*"))]
 
-    def last(self) -> int:
-        return max(self.steps(), default=0)
-
     def listing(self) -> str:
         """A sentence for a message."""
         steps = self.steps()
         listed = "..., " * (len(steps) > _STEPS_LISTED) + ", ".join(map(str, steps[-_STEPS_LISTED:]))
         return f"Its checkpoints are of the steps {listed}." if steps else "It has no checkpoints."
-
-    def latest(self, world: World, warn: Callable[[str], None]) -> Checkpoint | None:
-        return self.first_whole(world.from_leader(self.steps)[::-1], world, warn)
 
     def first_whole(self, steps: list[int], world: World, warn: Callable[[str], None]) -> Checkpoint | None:
         """Every rank calls it, and gets the same."""

@@ -161,7 +161,8 @@ def refuse_changes(run: RunFolder, found: list[str]) -> InputError:
 def checkpoint_to_resume(
     run: RunFolder, earlier: Record, model: LanguageModel, steps: int, world: World, reporter: Reporter
 ) -> Checkpoint | None:
-    checkpoint = run.checkpoints.latest(world, reporter.warn)
+    newest_first = world.from_leader(run.checkpoints.steps)[::-1]
+    checkpoint = run.checkpoints.first_whole(newest_first, world, reporter.warn)
     if checkpoint is None:
         if run.checkpoints.steps() or run.model_files.exist() or earlier.parent:
             raise InputError(f"{run.path} has no whole checkpoint to go on from. Restore one, {_WAYS_OUT}.")
