@@ -76,14 +76,14 @@ class _Comparison:
         self._examples = [torch.randint(3, VOCABULARY - 2 * SMALL, (length + 1,)).numpy() for length in _LENGTHS]
 
     def decide(self) -> ModelFindings:
-        findings = self._findings
-        with _watching(self._linears) as watched:
+        findings, uses = self._findings, _Uses()
+        with _replaced(self._linears, lambda each: _Watched(each, uses)):
             findings.is_causal = is_causal(self._model.eval())
             with torch.no_grad(), suppress(Exception):  # a model that can't generate can still train
                 past = self._runner.next_logits(torch.tensor([5, 6]), None, torch.float32)[1]
                 self._runner.next_logits(torch.tensor([5, 6, 7]), past, torch.float32)
             self._expected = self._results(frozenset())
-        findings.linears = frozenset(watched.called - watched.read)
+        findings.linears = frozenset(uses.called - uses.read)
         self._linears = [each for each in self._linears if each.kind in findings.linears]
         obstacles: dict[Feature, Callable[[], str | None]] = {
             "fused_linear": lambda: None if self._linears else "it has no plain linear modules",
@@ -223,13 +223,6 @@ class _Watched(nn.Module):
             self._uses.read.add(self._child.kind)
             return getattr(self._child.module, name)
         return super().__getattr__(name)
-
-
-@contextmanager
-def _watching(linears: list[LinearChild]) -> Iterator[_Uses]:
-    uses = _Uses()
-    with _replaced(linears, lambda each: _Watched(each, uses)):
-        yield uses
 
 
 @contextmanager
