@@ -20,6 +20,7 @@ _TOUCHES = {"none": 4, "selective": 5, "full": 6, "tiled": 7}
 _RING_BYTES = 80  # moved for each value of a query at each turn, to merge results and gradients in fp32
 _LAUNCH_SECONDS = 1e-3  # the host's time to queue both passes of a mixer or a feed-forward
 _HOP_SECONDS = 1e-5
+_ALL_TO_ALL = ("ulysses", "context", "expert", "optimizer")
 ASSUMPTIONS = (
     f"Times assume {_PRODUCT_SHARE:.0%} of the peak rate in matrix products, {_MIXING_SHARE:.0%} in attention and "
     f"{_BANDWIDTH_SHARE:.0%} of each bandwidth, and leave out start-up, evaluation and saving."
@@ -134,12 +135,7 @@ def _sending(traffic: Traffic, layout: Layout, hardware: Profile, procs: int) ->
         if apart * size > procs:
             near = max(1, procs // apart)  # its ranks on one machine, whose network cards share a collective
             cards = 1.0 if group in ("ring", "pipeline") else near
-            if group in (
-                "ulysses",
-                "context",
-                "expert",
-                "optimizer",
-            ):  # an all-to-all keeps only their own parts off the network
+            if group in _ALL_TO_ALL:  # it keeps only their own parts off the network
                 cards = (size - 1) / max(1, size - near)
             rate = min(rate, cards * hardware.network_bandwidth)
         hops = 1 if group == "pipeline" else size - 1
