@@ -8,7 +8,7 @@ from support import load_ours, thorough
 from test_other_models import folder  # noqa: F401
 
 from anygauge.devices.device import choose_compute
-from anygauge.generation.sampler import Sampling, batch_that_fits, generate, in_order, stream
+from anygauge.generation.sampler import Sampling, batch_that_fits, in_order, stream
 from anygauge.models.weights.starting import StartingWeights
 from anygauge.parallel.layout import choose_layout
 from anygauge.parallel.mesh import Mesh
@@ -20,6 +20,10 @@ PROMPTS = [ids.tolist() for ids, _ in support.random_examples([9, 2, 23, 1, 14])
 SEEDS = range(len(PROMPTS))
 ENDING_APART = Sampling(12, stop_ids=range(0, 300, 5))
 FAMILIES = ["llama3", "mistral", "qwen3-moe", "deepseek-v3", "deepseek-v32", "mamba2-groups"]
+
+
+def generate(model, prompts, sampling, seeds):
+    return list(in_order(stream(model, prompts, sampling, seeds)))
 
 
 def assert_same(ours, expected):

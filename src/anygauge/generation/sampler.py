@@ -52,13 +52,6 @@ class Completion:
     entropy: float = 0.0  # summed over its tokens
 
 
-def generate(
-    model: LanguageModel, prompts: Sequence[Sequence[int]], sampling: Sampling, seeds: Sequence[int]
-) -> list[Completion]:
-    """Each prompt has its own seed, so its completion does not depend on the others in the batch."""
-    return list(in_order(stream(model, prompts, sampling, seeds)))
-
-
 def in_order(tokens: Iterator[SampledToken]) -> Iterator[Completion]:
     """Each as soon as it and all before it have ended."""
     completions, ended, due = defaultdict[int, Completion](Completion), set[int](), 0
@@ -104,6 +97,7 @@ def stream(
 ) -> Iterator[SampledToken]:
     """The tokens as they are written. The `cache` of a lone prompt may already hold its start.
 
+    Each prompt has its own seed, so its completion does not depend on the others in the batch.
     Equal prompts that follow each other are read once, as far as they join the batch together.
 
     Each turn of the loop is one pass through the model, which keeps the ranks in step. All ask `stop` before it.
