@@ -59,8 +59,8 @@ class Chat:
             self._check_tools(run)
         self._sampling = sampler.Sampling(max_tokens, temperature, stop_ids(saved.spec, self._template))
         compute, record = choose_compute(LaunchSection(), "auto"), record_of(run)
-        saved = saved.with_kernels(kernels := record.job.parallel.kernels if record else "auto")
-        self._paths = saved.fast_paths(compute, kernels, warnings.warn).on
+        saved, paths = saved.with_fast_paths(compute, record.job.parallel.kernels if record else "auto", warnings.warn)
+        self._paths = paths.on
         self._model = saved.load(compute, self._paths)
         self._opening = [Message("system", system)] if system else []
         self.reset()

@@ -91,8 +91,7 @@ def evaluate(name: str, overrides: Overrides, code: UserCode, reporter: Reporter
     compute = choose_compute(job.launch, job.train.precision)
     for note in compute.notes:
         reporter.note(note)
-    saved = saved.with_kernels(job.parallel.kernels, compute.fp8)
-    paths = saved.fast_paths(compute, job.parallel.kernels, reporter.warn)
+    saved, paths = saved.with_fast_paths(compute, job.parallel.kernels, reporter.warn)
     budget = _budget(job, overrides, saved, datasets, kernels_of(paths, compute), free_memory(compute.device))
     engine = Engine({0: saved.load(compute, paths.on)}, loss)
     grader = None

@@ -154,13 +154,13 @@ class _Writer:
         compute = choose_compute(job.launch, job.train.precision)
         for note in compute.notes:
             reporter.note(note)
-        saved = self.saved.with_kernels(job.parallel.kernels, compute.fp8)
-        paths = saved.fast_paths(compute, job.parallel.kernels, reporter.warn).on
-        model, draws = saved.load(compute, paths), list(itertools.product(range(first, len(asked)), range(samples)))
+        saved, paths = self.saved.with_fast_paths(compute, job.parallel.kernels, reporter.warn)
+        model = saved.load(compute, paths.on)
+        draws = list(itertools.product(range(first, len(asked)), range(samples)))
         prompts = [asked[row].prompt for row, _ in draws]
         seeds = [seed_of(f"{job.train.seed}/generate {row} {sample}") for row, sample in draws]
         sampling, cut = sampler.Sampling(wanted.max_tokens, wanted.temperature, self._stops), 0
-        with switched_on(paths, compute.device):
+        with switched_on(paths.on, compute.device):
             batch_size = batch_size or sampler.batch_that_fits(model, max(map(len, prompts)) + wanted.max_tokens)
             tokens = sampler.stream(model, prompts, sampling, seeds, batch_size=batch_size)
             completions = sampler.in_order(_with_progress(tokens, first * samples, len(asked) * samples, reporter))

@@ -62,13 +62,6 @@ class SavedModel:
         model = spec.build()
         return replace(self, spec=spec, model=model, weights=StartingWeights(spec, model, 0))
 
-    def with_kernels(self, kernels: str, fp8: bool = False) -> Self:
-        """`kernels` is a value of `parallel.kernels`."""
-        spec = replace(self.spec, fp8=fp8).with_kernels(kernels)
-        if spec.family is self.spec.family:
-            return self
-        return replace(self, model=spec.build())
-
     def check_writes_text(self) -> None:
         if self.spec.is_reward_model:
             raise InputError(
@@ -86,9 +79,12 @@ class SavedModel:
         self.check_tokenizer()
         return choose_template(name, load_tokenizer(self.spec.tokenizer_source, self.spec.family.needs_bos))
 
-    def fast_paths(self, compute: Compute, kernels: str, warn: Callable[[str], None]) -> Decision:
+    def with_fast_paths(self, compute: Compute, kernels: str, warn: Callable[[str], None]) -> tuple[Self, Decision]:
         """Ask before `load`, while the device has room for trials. `kernels` is a value of `parallel.kernels`."""
-        return Decision() if kernels == "plain" else selection.for_inference(self._frozen(compute), compute, warn)
+        spec = replace(self.spec, fp8=compute.fp8).with_kernels(kernels)
+        saved = self if spec.family is self.spec.family else replace(self, model=spec.build())
+        paths = Decision() if kernels == "plain" else selection.for_inference(saved._frozen(compute), compute, warn)
+        return saved, paths
 
     def load(self, compute: Compute, paths: Sequence[Fast] = ()) -> LanguageModel:
         with switched_on(paths, compute.device):
