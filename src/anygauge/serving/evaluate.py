@@ -76,8 +76,9 @@ _KINDS: dict[str, ExampleKind] = {"kto": "labelled", "grpo": "prompts"}  # by th
 def evaluate(name: str, overrides: Overrides, code: UserCode, reporter: Reporter) -> dict[str, Score]:
     record = record_of(name)
     saved = SavedModel.find(name)
-    job = _job(name, record, overrides)
-    metrics = _metrics(job, overrides, code, reporter)
+    changed = parse_overrides(overrides)
+    job = _job(name, record, changed)
+    metrics = _metrics(job, changed, code, reporter)
     loss = RewardLoss() if saved.spec.is_reward_model else Supervised()
     kind = loss.examples if loss.examples != "any" else _KINDS.get(job.train.method, "any")
     kind = "prompts" if job.distill.answers == "sampled" else kind
@@ -85,14 +86,14 @@ def evaluate(name: str, overrides: Overrides, code: UserCode, reporter: Reporter
     datasets = list(map(_as_scored, _held_out(job, record, reader, reporter)))
     rewards = _rewards(job, code, datasets, reporter)
     check_lengths(datasets, saved.spec)
-    if "train.metrics" not in parse_overrides(overrides) and not all(each.has_conversations for each in datasets):
+    if "train.metrics" not in changed and not all(each.has_conversations for each in datasets):
         metrics = {}  # the run's own, which plain text has no answers for
     task = Task.of(job, metrics, saved.spec, reader.template(), datasets) if metrics else None
     compute = choose_compute(job.launch, job.train.precision)
     for note in compute.notes:
         reporter.note(note)
     saved, paths = saved.with_fast_paths(compute, job.parallel.kernels, reporter.warn)
-    budget = _budget(job, overrides, saved, datasets, kernels_of(paths, compute), free_memory(compute.device))
+    budget = _budget(job, changed, saved, datasets, kernels_of(paths, compute), free_memory(compute.device))
     engine = Engine({0: saved.load(compute, paths.on)}, loss)
     grader = None
     if job.grpo.rewards and rewards is not None:
@@ -139,10 +140,8 @@ def _own_score(
     if grader is None:
         return found
     at_once = batch_that_fits(engine.stages[0], dataset.longest + job.grpo.max_tokens)
-    sampler, sampling = (
-        EmbeddedSampler(engine, World(), at_once, reporter),
-        Sampling(job.grpo.max_tokens, 0, grader.stops),
-    )
+    sampler = EmbeddedSampler(engine, World(), at_once, reporter)
+    sampling = Sampling(job.grpo.max_tokens, 0, grader.stops)
     return replace(found, metrics=grader.of_greedy_answers(dataset, rows, sampler, sampling, lambda: False) or {})
 
 
@@ -165,10 +164,10 @@ def _rewards(job: Job, code: UserCode, datasets: list[Examples], reporter: Repor
     return find_rewards(job.grpo, code, [each for each in datasets if isinstance(each, Prompts)])
 
 
-def _metrics(job: Job, overrides: Overrides, code: UserCode, reporter: Reporter) -> dict[str, Metric]:
+def _metrics(job: Job, changed: dict[str, Any], code: UserCode, reporter: Reporter) -> dict[str, Metric]:
     """A run's own functions are not stored with it, and the other scores should not need them."""
     names = job.train.metrics
-    if "train.metrics" not in parse_overrides(overrides):
+    if "train.metrics" not in changed:
         for name in (lacking := [each for each in names if each not in METRICS and each not in code.functions()]):
             reporter.warn(f"The run's metric {name} is left out. To score it, name its file with --code.")
         names = [name for name in names if name not in lacking]
@@ -176,11 +175,11 @@ def _metrics(job: Job, overrides: Overrides, code: UserCode, reporter: Reporter)
 
 
 def _budget(
-    job: Job, overrides: Overrides, saved: SavedModel, datasets: list[Examples], kernels: Kernels, free: int
+    job: Job, changed: dict[str, Any], saved: SavedModel, datasets: list[Examples], kernels: Kernels, free: int
 ) -> int:
     """This command's own size is taken as it is. The run's is a limit, as it was chosen for other steps."""
     asked, model = job.parallel.micro_batch_tokens, saved.model.requires_grad_(False)
-    if asked != "auto" and "parallel.micro_batch_tokens" in parse_overrides(overrides):
+    if asked != "auto" and "parallel.micro_batch_tokens" in changed:
         return asked
     longest = max(each.longest for each in datasets)
     stretch = 1.0 if "packing" in model.supports else max(map(row_stretch, datasets))
@@ -188,8 +187,7 @@ def _budget(
     return fitting if asked == "auto" else min(asked, fitting)
 
 
-def _job(name: str, record: Record | None, overrides: Overrides) -> Job:
-    changed = parse_overrides(overrides)
+def _job(name: str, record: Record | None, changed: dict[str, Any]) -> Job:
     values = record.job.model_dump() if record else {"model": {"source": name}, "data": {"train": "none"}}
     # The device and the shortened evaluation were the training run's choices, not this command's.
     fresh: dict[str, Any] = {"launch.device": "auto", "train.eval_batches": None, "train.test_batches": None}
