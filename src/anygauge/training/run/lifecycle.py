@@ -70,12 +70,11 @@ def train(
         checked = check(request, run, earlier, world.size, reporter, world)
         if finished := world.from_leader(lambda: run if checked.finished else _finished_group(run, checked, request)):
             report_finished(finished, checked, reporter)
-            steps = world.from_leader(lambda: _steps_taken(finished, checked))
-        else:
-            compute = choose_compute(request.job.launch, request.job.train.precision)
-            with _explaining_memory_errors(), _own_random_state(compute), contact as others, ExitStack() as stack:
-                steps = _train(run, checked, compute, world, reporter, others, request.callbacks, stack)
-        return world.from_leader(lambda: replace(read_result(finished or run, checked), steps=steps))
+            return world.from_leader(lambda: read_result(finished, checked))
+        compute = choose_compute(request.job.launch, request.job.train.precision)
+        with _explaining_memory_errors(), _own_random_state(compute), contact as others, ExitStack() as stack:
+            steps = _train(run, checked, compute, world, reporter, others, request.callbacks, stack)
+        return world.from_leader(lambda: replace(read_result(run, checked), steps=steps))
 
 
 def _finished_group(run: RunFolder, checked: Checked, request: Request) -> RunFolder | None:
