@@ -12,6 +12,7 @@ from anygauge.dialects.flags import Arguments, split_arguments
 from anygauge.dialects.reading import Surroundings, find_rule
 from anygauge.dialects.rules import plain
 from anygauge.job.data_keys import NOT_A_SOURCE, SOURCE_KEYS, is_rows
+from anygauge.job.documents import read_json_object
 from anygauge.job.errors import InputError
 from anygauge.job.load import (
     Overrides,
@@ -22,9 +23,9 @@ from anygauge.job.load import (
     read_document,
     with_rivals_cleared,
 )
-from anygauge.job.moved_run import in_its_folder
 from anygauge.job.places import PathLike, user_path
 from anygauge.job.python_rows import source_name
+from anygauge.job.run_inputs import RunInputs
 from anygauge.job.schema import KEYS, SECTIONS, Job
 from anygauge.launch.launchers import rank_seat, starter_seat
 from anygauge.recipes.catalogue import looks_like_a_recipe, recipe_job
@@ -81,7 +82,7 @@ def read(path: PathLike | None, overrides: Overrides, dialect_name: str | None, 
         # The file's train.steps would win over that.
         values = nested(({"train.steps": None} if changes.get("train.tokens") else {}) | changes, onto=values)
         job = build_job(values, _adapters_base(values))
-        job = in_its_folder(job, user_path(path)) if path and "output" not in changes else job
+        job = _in_its_folder(job, user_path(path)) if path and "output" not in changes else job
     return Translation("anygauge", [], job)
 
 
@@ -101,6 +102,25 @@ def _adapters_base(given: dict[str, Any]) -> dict[str, Any]:
 
     own = {f"{section}.{key}" for section in ("model", "train") for key in _section(given, section)} - {"model.source"}
     return {key: value for key, value in base_settings(os.fspath(adapter)).items() if key not in own}
+
+
+def _in_its_folder(job: Job, file: Path) -> Job:
+    """The job.yaml of a run that was branched, rewound or set aside means the folder that it lies in, wherever that is.
+
+    Any other job keeps its `output`, and so does one in which the user has edited that.
+    """
+    folder = file.absolute().parent
+    try:
+        record = read_json_object(folder / "run.json") if file.name == "job.yaml" else {}
+        is_steered = any(map(record.get, ("parent", "rewinds", "set_aside"))) and record["job"]["output"] == job.output
+    except (InputError, KeyError, TypeError):  # no run's folder
+        return job
+    if not is_steered:
+        return job
+    if job.launch.groups > 1 and not folder.name.startswith("group-"):
+        raise InputError(f"{folder} holds one group of a run, and can't go on under that name. Branch from it instead.")
+    output = folder.parent if job.launch.groups > 1 else folder
+    return RunInputs(folder).with_own(job.model_copy(update={"output": str(output)}))
 
 
 def _section(values: dict[str, Any], name: str) -> dict[str, Any]:
