@@ -11,6 +11,7 @@ import contextlib
 import io
 import re
 import tempfile
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,14 +28,17 @@ from anygauge.kernels.attention.options import AttentionOptions
 from anygauge.kernels.attention.sparse import sparse_attention
 from anygauge.kernels.dispatch import Fast
 from anygauge.kernels.heads import normed_rotated_heads, rotated_heads
-from anygauge.kernels.linear import fp8, mxfp4
-from anygauge.kernels.linear.grouped_linear import grouped_linear
+from anygauge.kernels.linear import fp8, lora_matmul, mxfp4
+from anygauge.kernels.linear.grouped_linear import RowGroups, grouped_linear
+from anygauge.kernels.linear.grouped_lora import grouped_lora_linear
 from anygauge.kernels.linear.lora_products import LoraLayout, Saved, thin_products
+from anygauge.kernels.linear.projection import lora_linear
 from anygauge.kernels.operands import Heads, Index
 from anygauge.kernels.permutation import Permutation
 from anygauge.kernels.recurrent import delta_net, gated_norm, scan
 from anygauge.kernels.rms_norm import stream_norm
 from anygauge.kernels.triton import rms_norm, rope
+from anygauge.training.trials import tile_choices
 
 LENGTHS = (5, 1, 16, 18, 48)  # Triton tells 1 and multiples of 16 from other numbers, and addresses likewise
 WITH_PRODUCTS = {
@@ -45,6 +49,9 @@ WITH_PRODUCTS = {
     Fast.INDEXER_LOSS,
     Fast.SOFTCAP_ATTENTION,
     Fast.LORA,
+    Fast.LORA_MM,
+    Fast.SHORT_LORA_MM,
+    Fast.GROUPED_LORA_MM,
 }
 
 
@@ -137,12 +144,40 @@ def mxfp4_weights(tokens):
     mxfp4.dequantise(torch.zeros(16 * tokens, dtype=torch.uint8), torch.zeros(tokens, dtype=torch.uint8), dtype)
 
 
+def with_each_of_its_tiles(path, choices, work):
+    """As its trial does. The card must have room for the first."""
+    for tiles in choices[: 1 if options.small else None]:
+        lacking = () if tiles == choices[0] else (triton.OutOfResources,)
+        with dispatch.only({path: tiles}, torch.device("cpu")), contextlib.suppress(*lacking):
+            work().sum().backward()
+
+
 def expert_products(tokens):
     """With fp32 weights, as in full fine-tuning, and through an adapter of an odd rank."""
     ends = torch.full((8,), tokens, dtype=torch.int32)
     for inputs, outputs in ((2048, 1536), (2048, 6), (6, 768))[: 1 if options.small else None]:
         weight = torch.zeros(8, outputs, inputs, requires_grad=True)
         grouped_linear(blank(tokens, inputs), weight, ends).sum().backward()
+    if Fast.LORA in offered and dtype != torch.float32 and not options.small:
+        work = partial(grouped_linear, blank(tokens, 2048), torch.zeros(8, 1536, 2048, requires_grad=True), ends)
+        with_each_of_its_tiles(Fast.TRITON_GROUPED_MM, tile_choices.FOR_EXPERTS, work)
+
+
+def adapters_inside(tokens):
+    """Llama 3's QKV and a projection of other sizes, which must not compile again; then Qwen3-30B's experts."""
+    if dtype == torch.float32:
+        return
+    lora_matmul.MOST_SHORT_TOKENS = 0
+    for columns, inputs in ((((0, 4096), (4096, 5120), (5120, 6144)), 4096), (((0, 8),), 8)):
+        layout = LoraLayout(columns, 16, 2.0, columns[-1][1])
+        x, weight = blank(tokens, inputs), torch.empty(layout.outputs, inputs, dtype=dtype)
+        work = partial(lora_linear, x, weight, None, blank(layout.ranks, inputs), blank(layout.outputs, 16), layout)
+        with_each_of_its_tiles(Fast.LORA_MM, (*tile_choices.FOR_LONG_STEPS, *tile_choices.FOR_SHORT_STEPS), work)
+    layout, groups = LoraLayout(((0, 768), (768, 1536)), 16, 2.0, 1536), RowGroups(torch.full((8,), tokens).int())
+    a, b = torch.zeros(8 * 32, 2048, requires_grad=True), torch.zeros(8 * 1536, 16, requires_grad=True)
+    weight = torch.empty(8, 1536, 2048, dtype=dtype)
+    work = partial(grouped_lora_linear, blank(tokens, 2048), weight, a, b, groups, layout)
+    with_each_of_its_tiles(Fast.GROUPED_LORA_MM, tile_choices.FOR_EXPERTS, work)
 
 
 def adapters(tokens):
@@ -240,6 +275,7 @@ GROUPS = {
     "experts": (experts, Fast.PERMUTATION),
     "expert_products": (expert_products, Fast.TRITON_GROUPED_MM),
     "adapters": (adapters, Fast.LORA),
+    "adapters_inside": (adapters_inside, Fast.LORA_MM),
     "mxfp4_weights": (mxfp4_weights, Fast.MXFP4),
     "mamba2": (mamba2, Fast.CONVOLUTION),
     "gated_delta_net": (gated_delta_net, Fast.CONVOLUTION),

@@ -25,9 +25,13 @@ def offer(patch, *paths, tokens=40):
     patch.setattr(judge, "_CPU_TOKENS", tokens)  # the interpreter is slow
     paths = {*paths, *(needed for path in paths for needed in TABLE[path].needs)}
     for path in paths:
-        patch.setitem(TABLE, path, replace(TABLE[path], lacks=lambda compute: None, slower=None, rivals=None))
+        patch.setitem(
+            TABLE, path, replace(TABLE[path], lacks=lambda compute: None, slower=None, rivals=None, tiles=None)
+        )
     if any(path.startswith("triton_") for path in paths):  # the interpreter has no limits to try a kernel against
         patch.setattr("anygauge.kernels.triton.launching.first_that_launches", lambda tilings, _: tilings[0])
+    if Fast.LORA_MM in paths and Fast.SHORT_LORA_MM not in paths:
+        patch.setattr("anygauge.kernels.linear.lora_matmul.MOST_SHORT_TOKENS", 0)
     if paths & {Fast.FLASH, Fast.RING_FLASH}:
         attention_stand_ins.install_flash(patch.setattr, fp32=True)
     if Fast.EFFICIENT in paths:
@@ -150,6 +154,9 @@ PLACES = {
     Fast.NF4: [("bitsandbytes.functional:dequantize_4bit", first)],
     Fast.MXFP4: [(_TRITON + "mxfp4:widen", first)],
     Fast.LORA: _both("lora", backward=lambda result, given: result[2]),
+    Fast.LORA_MM: _both("lora_matmul"),
+    Fast.SHORT_LORA_MM: _both("lora_matmul"),
+    Fast.GROUPED_LORA_MM: _both("lora_matmul", backward=lambda result, given: result[1]),
     Fast.FP32_GRADIENTS: [("torch:addmm", None), ("torch:addmm", first)],
     Fast.ONEDNN: _by_argument(
         "anygauge.kernels.linear.matmul:_onednn_product", lambda given: not given[1].is_contiguous()

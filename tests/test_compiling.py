@@ -10,7 +10,7 @@ from test_kernels import needs_triton
 
 pytestmark = needs_triton
 OLDEST = ROOT / "build/triton-3.6"  # pip install --no-deps --target build/triton-3.6 triton==3.6.0
-WITH_PRODUCTS = {"indexer", "lora", "selected_keys", "softcap_attention", "sparse_attention"}
+WITH_PRODUCTS = {"indexer", "lora", "lora_matmul", "selected_keys", "softcap_attention", "sparse_attention"}
 WITH_PRODUCTS |= {"scan_decays", "scan_states", "state_space"}
 WITH_PRODUCTS |= {"delta_chunks", "delta_gradients", "delta_states"}
 LEFT_OUT = {"t4": {"fp8", *WITH_PRODUCTS}, "mi300x": {"fp8"}}

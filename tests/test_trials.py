@@ -31,7 +31,7 @@ from anygauge.kernels.activations import Activation
 from anygauge.kernels.attention.options import AttentionOptions
 from anygauge.kernels.cases import attention, dense, experts, products, recurrent
 from anygauge.kernels.cases.case import Bench, Case, Draw, Results
-from anygauge.kernels.dispatch import Fast
+from anygauge.kernels.dispatch import Fast, Tiles
 from anygauge.kernels.linear.lora_products import LoraLayout
 from anygauge.kernels.operands import Heads
 from anygauge.kernels.recurrent.delta_net import DeltaShape
@@ -75,6 +75,9 @@ CASES = [
     products.Mxfp4Case(70, 96),
     products.LoraCase(LoraLayout(((0, 64), (80, 96)), 4, 2.0, 96), 48),
     products.LoraCase(LoraLayout(((0, 64),), 16, 0.5, 64), 48, dropout=0.1, adds=True),
+    products.LongLoraProductCase(LoraLayout(((0, 64), (80, 96)), 4, 2.0, 96), 48),
+    products.ShortLoraProductCase(LoraLayout(((0, 64),), 16, 0.5, 64), 48),
+    experts.GroupedLoraCase(6, LoraLayout(((0, 24), (24, 48)), 4, 2.0, 48), 32),
     step_cases.AdamWCase((7, 4000)),
     step_cases.AllocationCase(),
 ]
@@ -92,7 +95,7 @@ CASES = [
 )
 def test_a_sound_path_passes_with_room_to_spare(monkeypatch, path, case, dtype):
     offer(monkeypatch, path)
-    verdict = Trial(path, case, Bench(CPU, dtype, torch.float32, 16), TABLE[path].needs).run()
+    verdict = Trial(path, case, Bench(CPU, dtype, torch.float32, 16), dict.fromkeys(TABLE[path].needs)).run()
     assert verdict.status == "ok", verdict.reason
     assert verdict.error <= 0.7 * case.tolerance(dtype)
 
@@ -354,6 +357,60 @@ def test_ranks_agree_on_what_is_faster(make_job, monkeypatch, tmp_path, paces, t
     assert on_ranks(2, train_at_paces, make_job("train.steps=1"), paces) == [taken] * 2
 
 
+SIZES = [Tiles(rows, 16, 16, 2) for rows in (16, 32, 64)]
+
+
+class OutOfResources(Exception):
+    """Named as Triton's."""
+
+
+def set_tiles(patch, outcomes):
+    """AdamW gets three choices of tiles, each with its seconds or its error. Returns those of each later update."""
+    path, real, taken = Fast.FUSED_ADAMW, torch._fused_adamw_, []
+    outcomes = dict(zip(SIZES, outcomes, strict=True))
+
+    def update(*given, **options):
+        taken.append(tiles := dispatch.tiles_of(path))
+        if isinstance(outcomes[tiles], type):
+            raise outcomes[tiles]("too much")
+        return real(*given, **options)
+
+    patch.setitem(TABLE, path, replace(TABLE[path], tiles=lambda compute: tuple(SIZES)))
+    patch.setattr(trial, "_seconds", lambda *_: outcomes[dispatch.tiles_of(path)])
+    patch.setattr(torch, "_fused_adamw_", update)
+    return taken
+
+
+def test_a_run_takes_the_fastest_tiles_that_fit_and_keeps_them_when_it_resumes(make_job, capsys):
+    job = make_job("train.steps=4")
+    for outcomes, callbacks in (((3, 2, OutOfResources), [stop_after_two_steps]), ((1, 2, 0.5), [])):
+        with pytest.MonkeyPatch.context() as patch:
+            taken = set_tiles(patch, outcomes)
+            forget_verdicts()
+            paths = fast_paths(anygauge.train(job, callbacks=callbacks).output)
+        assert paths["tiles"] == {"fused_adamw": [32, 16, 16, 2]} and not paths["failed"] and taken[-1] == SIZES[1]
+        assert "fused_adamw (32x16x16)" in capsys.readouterr().out
+    assert set(taken) == {SIZES[1]}
+
+
+@pytest.mark.parametrize("outcomes", [(1, RuntimeError, 2), [OutOfResources] * 3], ids=["a fault", "no room"])
+def test_a_fault_with_any_tiles_fails_the_path_and_so_does_room_for_none(make_job, monkeypatch, capsys, outcomes):
+    set_tiles(monkeypatch, outcomes)
+    assert fast_paths(anygauge.train(make_job("train.steps=1")).output)["failed"] == [Fast.FUSED_ADAMW]
+    assert f"fused_adamw failed a trial on this device ({outcomes[1].__name__}: too much" in capsys.readouterr().out
+
+
+def train_with_tiles(job):
+    taken = set_tiles(pytest.MonkeyPatch(), [(2, 3, 0.1), (5, 3, OutOfResources)][int(os.environ["LOCAL_RANK"])])
+    anygauge.train(job, quiet=True)
+    return taken[-1]
+
+
+def test_ranks_agree_on_the_tiles(make_job, monkeypatch, tmp_path):
+    monkeypatch.setenv("ANYGAUGE_CACHE", str(tmp_path / "cache"))
+    assert on_ranks(2, train_with_tiles, make_job("train.steps=1")) == [SIZES[1]] * 2
+
+
 def test_a_path_is_timed_against_those_of_its_rivals_that_passed(monkeypatch):
     rivals, timed = TABLE[Fast.CUDNN].rivals, []
     offer(monkeypatch, Fast.FLASH, Fast.CUDNN)
@@ -483,7 +540,9 @@ def test_what_each_card_is_offered(monkeypatch, card):
     assert (Fast.SCAN in offered) == (Fast.DELTA_RULE in offered) == (card != "T4") and Fast.RMS_NORM in offered
     assert (Fast.BLOCKED_MM in offered) == (card == "T4")
     assert (Fast.SOFTCAP_ATTENTION in offered) == (card not in ("T4", "H100 in fp32"))
-    assert (Fast.LORA in offered) == (Fast.SOFTCAP_ATTENTION in offered)
+    for path in (Fast.LORA, Fast.LORA_MM, Fast.SHORT_LORA_MM, Fast.GROUPED_LORA_MM):
+        assert (path in offered) == (Fast.SOFTCAP_ATTENTION in offered)
+    assert bool(TABLE[Fast.TRITON_GROUPED_MM].tiles(compute)) == (Fast.LORA in offered)
     assert (Fast.CUDNN in offered) == (card not in ("T4", "H100 in fp32", "MI300X"))
     assert (Fast.FP32_GRADIENTS in offered) == (card not in ("H100 in fp32", "MI300X"))
     assert (Fast.FP8_MATMUL in offered) == (capability >= (8, 9) and card != "MI300X")

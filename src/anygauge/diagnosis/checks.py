@@ -15,15 +15,16 @@ from anygauge.kernels.activations import Activation
 from anygauge.kernels.attention.options import AttentionOptions
 from anygauge.kernels.cases import attention, dense, experts, products, recurrent
 from anygauge.kernels.cases.case import Case
-from anygauge.kernels.dispatch import Fast
+from anygauge.kernels.dispatch import Paths
 from anygauge.kernels.linear.lora_products import LoraLayout
 from anygauge.kernels.operands import Heads
 from anygauge.kernels.recurrent.delta_net import DeltaShape
 from anygauge.kernels.recurrent.scan import ScanShape
 from anygauge.launch.network import on_loopback
 from anygauge.models.spec import ModelSpec
+from anygauge.parallel.world import World
 from anygauge.training.trials import collectives, step_cases
-from anygauge.training.trials.judge import Judge, bench_of, overall, slowdown
+from anygauge.training.trials.judge import Judge, bench_of, slowdown
 from anygauge.training.trials.table import TABLE, FastPath
 from anygauge.training.trials.trial import Status, Verdict
 from anygauge.training.trials.verdicts import forget_verdicts
@@ -49,27 +50,29 @@ class Check:
 def run_checks(compute: Compute) -> Iterator[Check]:
     """The stored verdicts are forgotten, so a path that has been mended gets another trial."""
     forget_verdicts()
-    bench, cases, passed = bench_of(compute), _common_cases(compute.device.type == "cpu"), list[Fast]()
+    bench, cases, passed = bench_of(compute), _common_cases(compute.device.type == "cpu"), Paths()
     with closing(Judge(compute, replace(bench, tokens=max(bench.tokens, _FEWEST_TOKENS)))) as judge:
         for name, path in TABLE.items():
-            verdict = _verdict(judge, path, [case for case in cases if isinstance(case, path.case)], passed)
-            if verdict.status == "ok" and not verdict.reason:
-                passed.append(name)
-            yield Check.of(name, verdict)
+            own = [case for case in cases if isinstance(case, path.case)]
+            yield Check.of(name, _verdict(judge, path, own, passed))
     yield Check.of("collectives", _collectives(compute))
 
 
-def _verdict(judge: Judge, path: FastPath, cases: list[Case], passed: list[Fast]) -> Verdict:
+def _verdict(judge: Judge, path: FastPath, cases: list[Case], passed: Paths) -> Verdict:
+    """A path that a job would take is added to those that have `passed`."""
     lacking = judge.ask(path.lacks) or next((f"it needs {each}" for each in path.needs if each not in passed), None)
     if lacking:
         return Verdict("absent", lacking)
-    verdict = overall(list(judge.try_cases(path, cases, passed, timed=True).values()))
+    tiles, _, (verdict,) = judge.try_path(path, cases, passed, World(), timed=True)
     if verdict.status != "ok":
         return verdict
     unused = f"{path.second_to} comes first" if path.second_to in passed else judge.ask(path.slower)
     if not unused and (lag := slowdown([verdict])):
         unused = f"at these sizes it took {lag:.2f}x as long as the next best path"
-    return replace(verdict, reason=f"not used: {unused}" if unused else "")
+    if unused:
+        return replace(verdict, reason=f"not used: {unused}")
+    passed[path.name] = tiles
+    return replace(verdict, reason=f"fastest with tiles of {tiles}" if tiles else "")
 
 
 def _common_cases(on_cpu: bool) -> list[Case]:
@@ -80,6 +83,7 @@ def _common_cases(on_cpu: bool) -> list[Case]:
     """
     hidden, width, heads, kv_heads = (576, 1536, 9, 3) if on_cpu else (4096, 14336, 32, 8)
     sparse = attention.SparseAttentionCase(128, 576, 512, 2048)
+    gate_up = LoraLayout(((0, width), (width, 2 * width)), 16, 2.0, 2 * width)
     sizes = {"hidden_size": hidden, "intermediate_size": width, "num_hidden_layers": 1}
     sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": hidden // heads}
     model = ModelSpec.find(ModelSection(source="llama3_8b", init="random", overrides=sizes), LoraSection())
@@ -114,7 +118,10 @@ def _common_cases(on_cpu: bool) -> list[Case]:
         products.Nf4Case(hidden, hidden),
         products.Mxfp4Case(hidden, hidden),
         products.ProductCase(width, hidden, trains=True),
-        products.LoraCase(LoraLayout(((0, width), (width, 2 * width)), 16, 2.0, 2 * width), hidden),
+        products.LoraCase(gate_up, hidden),
+        products.LongLoraProductCase(gate_up, hidden),
+        products.ShortLoraProductCase(gate_up, hidden),
+        experts.GroupedLoraCase(32, LoraLayout(((0, hidden // 2),), 16, 2.0, hidden // 2), 3 * hidden // 16),
         products.LoraCase(LoraLayout(((0, hidden),), 16, 2.0, hidden), width, dropout=0.1, adds=True),
         step_cases.AdamWCase((hidden * 16, hidden * hidden)),
         step_cases.ReplayCase.of(model),

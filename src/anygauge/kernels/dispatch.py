@@ -3,10 +3,11 @@
 The switches belong to the process, since autograd and the CPU's lanes run a job's operations on threads of their own.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 import torch
 
@@ -41,6 +42,9 @@ class Fast(StrEnum):
     NF4 = "bitsandbytes_nf4"
     MXFP4 = "triton_mxfp4"
     LORA = "triton_lora"
+    LORA_MM = "triton_lora_mm"
+    SHORT_LORA_MM = "triton_short_lora_mm"
+    GROUPED_LORA_MM = "triton_grouped_lora_mm"
     FP32_GRADIENTS = "fp32_gradients"
     ONEDNN = "onednn_matmul"
     FUSED_ADAMW = "fused_adamw"
@@ -49,10 +53,26 @@ class Fast(StrEnum):
     CPU_LANES = "cpu_lanes"
 
 
+class Tiles(NamedTuple):
+    """How a kernel cuts a matrix product."""
+
+    rows: int
+    columns: int
+    step: int  # along the summed dimension
+    stages: int  # of those steps that are loaded ahead, at most
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns}x{self.step}"
+
+
+# Fast paths, each with the tiles that were the fastest in its trial, if it has a choice of them.
+Paths = dict[Fast, Tiles | None]
+
+
 @dataclass(frozen=True)
 class _Switches:
     device_type: str = "cpu"
-    on: frozenset[Fast] = frozenset()
+    on: Paths = field(default_factory=dict)
     taken: set[Fast] = field(default_factory=set)
 
 
@@ -70,11 +90,16 @@ def takes(path: Fast, device: torch.device) -> bool:
     return allowed
 
 
+def tiles_of(path: Fast) -> Tiles | None:
+    return _switches.on.get(path)
+
+
 @contextmanager
-def only(paths: Iterable[Fast], device: torch.device) -> Iterator[set[Fast]]:
+def only(paths: Paths | Iterable[Fast], device: torch.device) -> Iterator[set[Fast]]:
     """Inside, tensors on this kind of device take these paths and no others. Yields those that have been taken."""
     global _switches
-    before, _switches = _switches, _Switches(device.type, frozenset(paths))
+    on = dict(paths) if isinstance(paths, Mapping) else dict.fromkeys(paths)
+    before, _switches = _switches, _Switches(device.type, on)
     try:
         yield _switches.taken
     finally:

@@ -1,7 +1,7 @@
 """Opens what a user points `chat`, `eval` or `export` at: a run, a checkpoint, an adapter or a model."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -86,7 +86,7 @@ class SavedModel:
         paths = Decision() if kernels == "plain" else selection.for_inference(saved._frozen(compute), compute, warn)
         return saved, paths
 
-    def load(self, compute: Compute, paths: Sequence[Fast] = ()) -> LanguageModel:
+    def load(self, compute: Compute, paths: Collection[Fast] = ()) -> LanguageModel:
         with switched_on(paths, compute.device):
             self._frozen(compute).allocate(compute.device, compute.dtype)
             self.weights.load(self.model)

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -13,10 +14,12 @@ from anygauge.kernels.linear.cuts import MatrixCut
 from anygauge.kernels.linear.lora_products import LoraLayout, Saved, thin_products
 from anygauge.kernels.linear.matmul import MIN_ONEDNN_WORK, add_weight_gradient, weight_gradient
 from anygauge.kernels.linear.method import PLAIN, LinearMethod
+from anygauge.kernels.linear.projection import lora_linear
 
 _MOST_4_BIT_WEIGHTS = 2**24  # their kernels see only a run of blocks, whatever the matrix's shape
 _QUANTISED = (256, 256)
 _MOST_CPU_TOKENS = 1024
+_ONE_EXAMPLE = 181  # tokens, as in a usual row of instructions
 _MOST_PLAIN_WEIGHTS = 2**24  # whole, a large head would take half a minute, and more memory than training does
 
 
@@ -24,6 +27,16 @@ def cases_of_products(method: LinearMethod, outputs: int, inputs: int, trains: b
     if isinstance(method, fp8.Fp8):
         return [Fp8CastCase(outputs), Fp8CastCase(inputs), Fp8ProductCase(outputs, inputs, trains)]
     return [ProductCase(outputs, inputs, trains), *cases_of_storage(method, inputs)]
+
+
+def cases_of_adapters(method: LinearMethod, layout: LoraLayout, inputs: int, dropout: float) -> list[Case]:
+    inside = (LongLoraProductCase, ShortLoraProductCase) if method.is_ordinary and not dropout else ()
+    return [LoraCase(layout, inputs, dropout, not method.adds_inside), *(kind(layout, inputs) for kind in inside)]
+
+
+def spread_of_b(layout: LoraLayout) -> float:
+    """With it, the update is as large as the frozen product, so an error in either shows."""
+    return layout.rank**-0.5 / (layout.scale or 1)
 
 
 def cases_of_storage(method: LinearMethod, inputs: int) -> list[Case]:
@@ -70,7 +83,7 @@ class LoraCase(Case):
     epsilons = 1.5  # a gradient is rounded between two products
 
     def prepare(self, draw: Draw) -> CaseRun:
-        layout, ranks = self.layout, len(self.layout.columns) * self.layout.rank
+        layout, ranks = self.layout, self.layout.ranks
         sizes = self.inputs, layout.outputs, ranks
         x, dy, low = (draw.activations(draw.tokens, size).detach() for size in sizes)
         a = draw.weight(ranks, self.inputs, trains=False, scale=ranks**-0.5)
@@ -89,6 +102,33 @@ class LoraCase(Case):
             return Results([y], [each for each in gradients if each is not None])
 
         return run
+
+
+@dataclass(frozen=True)
+class _LoraProductCase(Case):
+    """A whole adapted projection."""
+
+    layout: LoraLayout
+    inputs: int
+
+    most_tokens: ClassVar[int | None] = None
+    epsilons = 1.5
+
+    def prepare(self, draw: Draw) -> CaseRun:
+        layout, spread = self.layout, self.inputs**-0.5
+        x = draw.activations(min(draw.tokens, self.most_tokens or draw.tokens), self.inputs)
+        weight = draw.weight(layout.outputs, self.inputs, trains=False, scale=spread)
+        a = draw.activations(layout.ranks, self.inputs, scale=spread)
+        b = draw.activations(layout.blocks[-1][2].stop, layout.rank, scale=spread_of_b(layout))
+        return draw.both_passes(lambda x, a, b: lora_linear(x, weight, None, a, b, layout), x, a, b)
+
+
+class LongLoraProductCase(_LoraProductCase):
+    pass
+
+
+class ShortLoraProductCase(_LoraProductCase):
+    most_tokens = _ONE_EXAMPLE
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,15 @@ from anygauge.kernels import dispatch
 from anygauge.kernels.dispatch import Fast
 
 _MOST_FUSED_RANKS = 128  # of a projection's adapters together, which a program holds in one tile
+MOST_PARTS, UNIT = 4, 8  # the kernels with LoRA inside take this many parts, whose sizes are multiples of the unit
+
+
+class Part(NamedTuple):
+    """A range of a projection's outputs."""
+
+    start: int
+    stop: int
+    adapted: bool
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,16 @@ class LoraLayout:
     rank: int
     scale: float
     outputs: int  # of the projection
+
+    @property
+    def ranks(self) -> int:
+        return len(self.columns) * self.rank
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        """The adapters' ranges, and those between them."""
+        edges = sorted({0, *chain(*self.columns), self.outputs})
+        return [Part(*each, each in self.columns) for each in pairwise(edges)]
 
     @cached_property
     def blocks(self) -> list[tuple[slice, slice, slice]]:
@@ -97,5 +117,5 @@ class _Fused(ThinProducts):
 
 
 def thin_products(layout: LoraLayout, device: torch.device) -> ThinProducts:
-    fits = len(layout.columns) * layout.rank <= _MOST_FUSED_RANKS
+    fits = layout.ranks <= _MOST_FUSED_RANKS
     return _Fused(layout) if fits and dispatch.takes(Fast.LORA, device) else ThinProducts(layout)

@@ -41,6 +41,11 @@ class LinearMethod:
     widens_boxes = False  # of a stack, each at a cost that follows its size
     slabs = 1  # that such a stack is widened and multiplied in, one after another
 
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether it only multiplies by the whole `matrix`, which another kernel could then do in its place."""
+        return type(self).forward is LinearMethod.forward and self.slabs == 1
+
     def pack(self, matrices: Iterable[Any]) -> Tensor:
         """Takes each whole matrix in turn: its values, or its `Codes` if it is held as stored."""
         raise NotImplementedError

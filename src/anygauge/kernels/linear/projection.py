@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anygauge.kernels.linear.lora_matmul import LoraMatmul, lora_matmul
 from anygauge.kernels.linear.lora_products import LoraLayout, Saved, thin_products
 from anygauge.kernels.linear.matmul import weight_gradient
 from anygauge.kernels.linear.method import PLAIN, LinearMethod
@@ -46,7 +47,10 @@ def lora_linear(
     method: LinearMethod = PLAIN,
 ) -> Tensor:
     """`x W' + bias + scale * dropout(x) A' B'`, for a frozen weight and bias."""
-    return _LoraLinear.apply(x, weight, bias, a.to(x.dtype), b.to(x.dtype), layout, dropout, rebuild, method)
+    a, b = a.to(x.dtype), b.to(x.dtype)
+    if inside := lora_matmul(x, layout, dropout, method):
+        return LoraInside.apply(x, weight, bias, a, b, rebuild, inside)
+    return _LoraLinear.apply(x, weight, bias, a, b, layout, dropout, rebuild, method)
 
 
 def keep_input(ctx: Any, x: Tensor, rebuild: Rebuild | None) -> Tensor:
@@ -132,3 +136,28 @@ class _LoraLinear(torch.autograd.Function):
         if needs_dx and method.adds_inside:
             dx = method.backward(dy, weight, dx)
         return dx, None, None, da, db, None, None, None, None
+
+
+class LoraInside(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        a: Tensor,
+        b: Tensor,
+        rebuild: Rebuild | None,
+        products: LoraMatmul,
+    ) -> Tensor:
+        y, low = products.forward(x, weight, a, b)
+        ctx.products = products
+        ctx.save_for_backward(keep_input(ctx, x, rebuild), weight, a, b, low)
+        return y if bias is None else y.add_(bias)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, a, b, low = ctx.saved_tensors
+        dx, dlow = ctx.products.input_gradient(dy, weight, a, b, ctx.needs_input_grad[0])
+        da, db = ctx.products.adapter_gradients(dy, dlow, kept_input(ctx, x), low, a)
+        return dx, None, None, da, db, None, None

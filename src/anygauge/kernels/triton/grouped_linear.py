@@ -1,32 +1,44 @@
 """Each group of rows times its own matrix. Programs read where the groups end, so the host never has to."""
 
-import functools
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from anygauge.kernels import dispatch
+from anygauge.kernels.dispatch import Fast, Tiles
 from anygauge.kernels.triton import launching
 from anygauge.kernels.triton.launching import side
 
 
-class ProductTiling(NamedTuple):
-    edge: int  # of a program's tile of the result, at most
-    step: int  # along the summed dimension
-    stages: int
+def _tiles_for(x: Tensor) -> Tiles:
+    """Where no trial has chosen, tiles that every card has room for."""
+    tensor_cores = launching.nvidia_generation(x.device) != 7 and x.element_size() == 2
+    usual = Tiles(128, 128, 64, 3) if tensor_cores else Tiles(64, 64, 16, 3)
+    return dispatch.tiles_of(Fast.TRITON_GROUPED_MM) or usual
 
 
-@functools.cache
-def tiling_for(device: torch.device, dtype: torch.dtype) -> ProductTiling:
-    """The stages take at most 96 KiB of shared memory on NVIDIA's cards, and 64 KiB on AMD's."""
-    generation = launching.nvidia_generation(device)
-    stages, tensor_cores = (
-        launching.safe_stages(device, 3 if generation else 2),
-        generation != 7 and dtype.itemsize == 2,
-    )
-    return ProductTiling(128, 64, stages) if tensor_cores else ProductTiling(64, 16, stages)
+@triton.jit
+def rows_of_tile(
+    ends_at: tl.tensor, tile: tl.tensor, GROUPS: tl.constexpr, GROUP_BLOCK: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The tile's group, its first row and the group's end. Each group's rows start a new tile.
+
+    A tile past the last group's has no rows.
+    """
+    each = tl.arange(0, GROUP_BLOCK)
+    ends = tl.load(ends_at + each, mask=each < GROUPS, other=0)
+    starts = tl.load(ends_at + each - 1, mask=(each > 0) & (each < GROUPS), other=0)
+    tiles = (ends - starts + ROWS - 1) // ROWS
+    earlier = tl.cumsum(tiles, axis=0) <= tile
+    group = tl.minimum(tl.sum(earlier.to(tl.int32)), GROUPS)
+    first = tl.load(ends_at + group - 1, mask=group > 0, other=0) + (tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS
+    return group, first, tl.load(ends_at + group, mask=group < GROUPS, other=0)
+
+
+def most_row_tiles(rows: int, groups: int, tiles: Tiles) -> int:
+    """Each group may end in a tile that it doesn't fill."""
+    return rows // tiles.rows + min(groups, rows)
 
 
 @triton.jit(do_not_specialize_on_alignment=["ends_at"])
@@ -44,20 +56,14 @@ def product_kernel(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """Each group's rows start a new tile. A program counts the groups' tiles to find its own."""
     parts: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
-    tile, part, each = tl.program_id(0) // parts, tl.program_id(0) % parts, tl.arange(0, GROUP_BLOCK)
-    ends = tl.load(ends_at + each, mask=each < GROUPS, other=0)
-    starts = tl.load(ends_at + each - 1, mask=(each > 0) & (each < GROUPS), other=0)
-    tiles = (ends - starts + ROWS - 1) // ROWS
-    earlier = tl.cumsum(tiles, axis=0) <= tile
-    group = tl.sum(earlier.to(tl.int32))
-    if group >= GROUPS:
+    part = tl.program_id(0) % parts
+    group, first, end = rows_of_tile(ends_at, tl.program_id(0) // parts, GROUPS, GROUP_BLOCK, ROWS)
+    if first >= end:
         return
-    first = tl.load(ends_at + group - 1, mask=group > 0, other=0) + (tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS
     row = (first.to(tl.int64) + tl.arange(0, ROWS))[:, None]
     column = (part.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    own, real, place = row < tl.load(ends_at + group), column < OUTPUTS, tl.arange(0, STEP)
+    own, real, place = row < end, column < OUTPUTS, tl.arange(0, STEP)
     matrix_at = matrices_at + group.to(tl.int64) * INPUTS * OUTPUTS + column * (INPUTS if TRANSPOSED else 1)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, INPUTS, STEP):
@@ -96,32 +102,27 @@ def weight_gradient_kernel(
     tl.store(dweight_at + (group * OUTPUTS + output) * INPUTS + column, total, mask=inside)
 
 
-def _options(rows: int, columns: int, tiling: ProductTiling) -> dict[str, int]:
-    return {"num_warps": 8 if rows * columns == tiling.edge**2 else 4, "num_stages": tiling.stages}
-
-
 def product(x: Tensor, weight: Tensor, ends: Tensor, transposed: bool) -> Tensor:
     """x is [rows, in]. The weight is [groups, out, in] if it is to be `transposed`, and else [groups, in, out]."""
     (rows, inputs), groups, outputs = x.shape, len(ends), weight.shape[1 if transposed else 2]
-    tiling, y = tiling_for(x.device, x.dtype), x.new_empty((rows, outputs))
-    columns = side(outputs, tiling.edge)
-    most_tiles = rows // tiling.edge + min(groups, rows)  # each group may end in a tile that it doesn't fill
-    product_kernel[(most_tiles * triton.cdiv(outputs, columns),)](
+    tiles, y = _tiles_for(x), x.new_empty((rows, outputs))
+    tiles = tiles._replace(columns=side(outputs, tiles.columns))
+    product_kernel[(most_row_tiles(rows, groups, tiles) * triton.cdiv(outputs, tiles.columns),)](
         *(x.contiguous(), weight.contiguous(), ends.contiguous(), y, groups, inputs, outputs, transposed),
-        *(side(groups), tiling.edge, columns, side(inputs, tiling.step)),
-        **_options(tiling.edge, columns, tiling),
+        *(side(groups), tiles.rows, tiles.columns, side(inputs, tiles.step)),
+        **launching.product_options(tiles, x.device),
     )
     return y
 
 
 def weight_gradient(dy: Tensor, x: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
     """[groups, out, in]. It is written in the weight's own type, which saves a cast."""
-    inputs, outputs, tiling = x.shape[1], dy.shape[1], tiling_for(x.device, x.dtype)
+    inputs, outputs, tiles = x.shape[1], dy.shape[1], _tiles_for(x)
     dweight = x.new_empty((len(ends), outputs, inputs), dtype=dtype)
-    input_block, output_block = side(inputs, tiling.edge), side(outputs, tiling.edge)
-    weight_gradient_kernel[(triton.cdiv(inputs, input_block) * triton.cdiv(outputs, output_block), len(ends))](
+    tiles = tiles._replace(rows=side(outputs, tiles.rows), columns=side(inputs, tiles.columns))
+    weight_gradient_kernel[(triton.cdiv(inputs, tiles.columns) * triton.cdiv(outputs, tiles.rows), len(ends))](
         *(dy.contiguous(), x.contiguous(), ends.contiguous(), dweight),
-        *(inputs, outputs, input_block, output_block, tiling.step),
-        **_options(output_block, input_block, tiling),
+        *(inputs, outputs, tiles.columns, tiles.rows, tiles.step),
+        **launching.product_options(tiles, x.device),
     )
     return dweight

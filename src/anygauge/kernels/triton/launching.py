@@ -10,6 +10,8 @@ import triton
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources, PTXASError
 
+from anygauge.kernels.dispatch import Tiles
+
 T = TypeVar("T")
 
 
@@ -30,6 +32,12 @@ def safe_stages(device: torch.device, wanted: int) -> int:
     sum. See https://github.com/triton-lang/triton/pull/10993, and that project's reports 9871, 10590 and 10821.
     """
     return 1 if nvidia_generation(device) in (10, 11) else wanted
+
+
+def product_options(tiles: Tiles, device: torch.device) -> dict[str, int]:
+    """AMD's cards have shared memory for only two stages."""
+    stages = safe_stages(device, tiles.stages if nvidia_generation(device) else 2)
+    return {"num_warps": 8 if tiles.rows * tiles.columns >= 128 * 128 else 4, "num_stages": stages}
 
 
 def first_that_launches(tilings: Sequence[T], launch: Callable[[T], object]) -> T:

@@ -20,13 +20,20 @@ _STRIPE, _STEP = 64, 64  # a program sums this many columns of A's or B's gradie
 
 @triton.jit
 def _places_in_b(
-    column: tl.tensor, rank: tl.tensor, STARTS: tl.constexpr, STOPS: tl.constexpr, RANK: tl.constexpr
+    column: tl.tensor,
+    rank: tl.tensor,
+    group: tl.tensor,
+    STARTS: tl.constexpr,
+    STOPS: tl.constexpr,
+    RANK: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Where each element of the block-diagonal matrix lies in B, and whether it is in a block at all."""
+    """Where each element of a group's block-diagonal matrix lies in B, and whether it is in a block at all."""
     adapter, row = tl.zeros_like(column) - 1, tl.zeros_like(column)
     for each in tl.static_range(len(STARTS)):
-        adapter = tl.where((column >= STARTS[each]) & (column < STOPS[each]), each, adapter)
-        row += tl.minimum(tl.maximum(column, STARTS[each]), STOPS[each]) - STARTS[each]
+        width, inside = STOPS[each] - STARTS[each], (column >= STARTS[each]) & (column < STOPS[each])
+        adapter = tl.where(inside, each, adapter)
+        row += tl.where(inside, group * width + column - STARTS[each], (column >= STOPS[each]) * GROUPS * width)
     return row * RANK + rank % RANK, rank // RANK == adapter
 
 
@@ -50,7 +57,7 @@ def forward_kernel(
     ranks: tl.constexpr = len(STARTS) * RANK
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column, rank = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, RANK_BLOCK)[None, :]
-    place, in_block = _places_in_b(column[:, None], rank, STARTS, STOPS, RANK)
+    place, in_block = _places_in_b(column[:, None], rank, 0, STARTS, STOPS, RANK, 1)
     b = tl.load(b_at + place, mask=in_block, other=0.0)
     if diagonal_at is not None:  # noqa: SIM102 (the first test is made when compiling)
         if tl.program_id(0) == 0:
@@ -70,26 +77,27 @@ def _summed_over_tokens(
     thin_at: tl.tensor,
     column: tl.tensor,
     rank: tl.tensor,
-    tokens: int,
+    first: tl.tensor,
+    end: tl.tensor,
     WIDTH: tl.constexpr,
     RANKS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
     """These columns of `wide`, transposed, times `thin`."""
     total = tl.zeros((column.shape[0], rank.shape[1]), tl.float32)
-    for start in range(0, tokens, STEP):
+    for start in range(first, end, STEP):
         row = (start + tl.arange(0, STEP)).to(tl.int64)
         across, down = row[None, :], row[:, None]
-        place, inside = across * WIDTH + column, (across < tokens) & (column < WIDTH)
+        place, inside = across * WIDTH + column, (across < end) & (column < WIDTH)
         wide = tl.load(wide_at + place, mask=inside, other=0.0)
         if mask_at is not None:
             wide = tl.where(tl.load(mask_at + place, mask=inside, other=0) != 0, wide, tl.zeros_like(wide))
-        thin = tl.load(thin_at + down * RANKS + rank, mask=(down < tokens) & (rank < RANKS), other=0.0)
+        thin = tl.load(thin_at + down * RANKS + rank, mask=(down < end) & (rank < RANKS), other=0.0)
         total = tl.dot(wide, thin, total, input_precision="ieee")
     return total
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["ends_at"])
 def backward_kernel(
     dy_at: tl.tensor,
     dlow_at: tl.tensor,
@@ -100,6 +108,7 @@ def backward_kernel(
     dx_at: tl.tensor,
     da_at: tl.tensor,
     db_at: tl.tensor,
+    ends_at: tl.tensor,
     tokens: int,
     input_scale: float,
     output_scale: float,
@@ -108,6 +117,7 @@ def backward_kernel(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     RANK: tl.constexpr,
+    GROUPS: tl.constexpr,
     ADDS: tl.constexpr,
     RANK_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
@@ -120,16 +130,21 @@ def backward_kernel(
     for_b: tl.constexpr = (OUTPUTS + STRIPE - 1) // STRIPE
     for_a: tl.constexpr = (INPUTS + STRIPE - 1) // STRIPE
     parts: tl.constexpr = (INPUTS + COLUMNS - 1) // COLUMNS
-    program, rank = tl.program_id(0), tl.arange(0, RANK_BLOCK)[None, :]
+    program, group, rank = tl.program_id(0), tl.program_id(1), tl.arange(0, RANK_BLOCK)[None, :]
+    if ends_at is None:
+        first, end = 0, tokens
+    else:
+        first, end = tl.load(ends_at + group - 1, mask=group > 0, other=0), tl.load(ends_at + group)
     if program < for_b:
         output = (program * STRIPE + tl.arange(0, STRIPE))[:, None]
-        db = _summed_over_tokens(dy_at, None, low_at, output, rank, tokens, OUTPUTS, ranks, STEP)
-        place, in_block = _places_in_b(output, rank, STARTS, STOPS, RANK)
+        db = _summed_over_tokens(dy_at, None, low_at, output, rank, first, end, OUTPUTS, ranks, STEP)
+        place, in_block = _places_in_b(output, rank, group, STARTS, STOPS, RANK, GROUPS)
         tl.store(db_at + place, db * output_scale, mask=in_block)
     elif program < for_b + for_a:
         stripe = ((program - for_b) * STRIPE + tl.arange(0, STRIPE))[:, None]
-        da = _summed_over_tokens(x_at, mask_at, dlow_at, stripe, rank, tokens, INPUTS, ranks, STEP)
-        tl.store(da_at + rank * INPUTS + stripe, da * input_scale, mask=(stripe < INPUTS) & (rank < ranks))
+        da = _summed_over_tokens(x_at, mask_at, dlow_at, stripe, rank, first, end, INPUTS, ranks, STEP)
+        row_of_a = (rank // RANK * GROUPS + group) * RANK + rank % RANK
+        tl.store(da_at + row_of_a * INPUTS + stripe, da * input_scale, mask=(stripe < INPUTS) & (rank < ranks))
     elif dx_at is not None:
         tile, down = program - for_b - for_a, tl.arange(0, RANK_BLOCK)[:, None]
         row = ((tile // parts).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
@@ -172,18 +187,23 @@ def backward(
     ranges: Ranges,
     input_scale: float,
     output_scale: float,
+    ends: Tensor | None = None,
 ) -> tuple[Tensor | None, Tensor, Tensor]:
-    """`dlow` has not been scaled. The gradients of x and A get the `input_scale`, and that of B the other."""
-    (tokens, inputs), outputs, rank = x.shape, dy.shape[1], len(a) // len(ranges)
+    """The gradients of x and A get the `input_scale`, and that of B the other.
+
+    With `ends`, each group of rows has adapters of its own, and x gets no gradient here.
+    """
+    (tokens, inputs), outputs, groups = x.shape, dy.shape[1], 1 if ends is None else len(ends)
+    rank = low.shape[1] // len(ranges)
     dx = onto.contiguous() if onto is not None else x.new_empty(x.shape) if needs_dx else None
-    da, db = a.new_empty(a.shape), a.new_empty((sum(stop - start for start, stop in ranges), rank))
+    da, db = a.new_empty(a.shape), a.new_empty((groups * sum(stop - start for start, stop in ranges), rank))
     stripes = triton.cdiv(outputs, _STRIPE) + triton.cdiv(inputs, _STRIPE)
     tiles = needs_dx * triton.cdiv(tokens, _ROWS) * triton.cdiv(inputs, _COLUMNS)
-    backward_kernel[(stripes + tiles,)](
+    backward_kernel[(stripes + tiles, groups)](
         *(each.contiguous() for each in (dy, dlow, x, low, a)),
-        *(None if mask is None else mask.contiguous().view(torch.uint8), dx, da, db),
+        *(None if mask is None else mask.contiguous().view(torch.uint8), dx, da, db, ends),
         *(tokens, float(input_scale), float(output_scale), *zip(*ranges, strict=True), inputs, outputs, rank),
-        *(onto is not None, side(len(a)), _ROWS, _COLUMNS, _STRIPE, _STEP),
-        num_stages=launching.safe_stages(x.device, 3 if x.element_size() == 2 and len(a) <= 64 else 2),
+        *(groups, onto is not None, side(low.shape[1]), _ROWS, _COLUMNS, _STRIPE, _STEP),
+        num_stages=launching.safe_stages(x.device, 3 if x.element_size() == 2 and low.shape[1] <= 64 else 2),
     )
     return dx, da, db

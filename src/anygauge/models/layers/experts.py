@@ -5,14 +5,15 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import dropout
 
 from anygauge.job.errors import InputError
 from anygauge.kernels.cases.case import Case
 from anygauge.kernels.cases.dense import ActivationCase
-from anygauge.kernels.cases.experts import GroupedProductCase
+from anygauge.kernels.cases.experts import GroupedLoraCase, GroupedProductCase
 from anygauge.kernels.cases.products import ProductCase, cases_of_storage
 from anygauge.kernels.linear.grouped_linear import RowGroups, grouped_linear
+from anygauge.kernels.linear.grouped_lora import grouped_lora_linear
+from anygauge.kernels.linear.lora_products import LoraLayout
 from anygauge.kernels.linear.projection import Rebuild
 from anygauge.models.config import ModelConfig
 from anygauge.models.layers.mlp import MLPConfig
@@ -54,6 +55,8 @@ class Stack(Matrix):
     """The same maps of each of this rank's experts. Stacked by rows, they divide evenly over any number of shards."""
 
     bias: nn.Parameter | None
+    lora_a: nn.Parameter
+    lora_b: nn.Parameter
     halves: Literal["apart", "interleaved"] | None = None  # how an expert's gate and up lie in it
 
     def __init__(
@@ -90,7 +93,9 @@ class Stack(Matrix):
                 f"The adapter's rank_pattern or alpha_pattern differs between {' and '.join(names)}, which are stored "
                 "as one matrix. Merge it with PEFT and use the result as model.source."
             )
-        self._adapted, self._scale, self._dropout = names, scale, dropout
+        width, places = self._map_outputs, map(self.maps.index, names)
+        self._lora = LoraLayout(tuple((each * width, (each + 1) * width) for each in places), rank, scale, self.outputs)
+        self._adapted, self._dropout = names, dropout
         a = tuple(self._own(f"{name}.lora_A.weight", rank, self.inputs) for name in names)
         b = tuple(self._own(f"{name}.lora_B.weight", self._map_outputs, rank) for name in names)
         self.declare("lora_a", Placement(a, lora_init(self.inputs)))
@@ -99,21 +104,16 @@ class Stack(Matrix):
     def forward(self, x: Tensor, groups: RowGroups, rebuild: Rebuild | None, factors: Tensor | None = None) -> Tensor:
         """If x's rows have been multiplied by `factors`, so is the bias."""
         weight = self.weight if self.method.packed_bytes else self.weight.unflatten(0, (len(groups), -1))
-        y = grouped_linear(x, weight, groups, rebuild, self.method)
-        if self.bias is not None:  # as a product, it needs neither each row's expert nor atomic sums
-            column = x.new_ones(len(x), 1) if factors is None else factors[:, None].to(x.dtype)
-            y = y + grouped_linear(column, self.bias[:, :, None], groups)
-        if not self._adapted:
+        if self._adapted:
+            adapters = self.lora_a, self.lora_b, groups, self._lora, self._dropout if self.training else 0.0
+            y = grouped_lora_linear(x, weight, *adapters, rebuild, self.method)
+        else:
+            y = grouped_linear(x, weight, groups, rebuild, self.method)
+        if self.bias is None:
             return y
-        if self.training and self._dropout:
-            x, rebuild = dropout(x, self._dropout), None
-        stacked = (len(self._adapted), len(groups), -1)
-        a, b = (self.get_parameter(name).unflatten(0, stacked) for name in ("lora_a", "lora_b"))
-        lows = grouped_linear(x, a.transpose(0, 1).flatten(1, 2), groups, rebuild) * self._scale
-        parts = dict(zip(self.maps, y.split(self._map_outputs, 1), strict=True))
-        for name, low, own_b in zip(self._adapted, lows.split(b.shape[-1], 1), b, strict=True):
-            parts[name] = parts[name] + grouped_linear(low, own_b, groups)
-        return torch.cat(list(parts.values()), 1) if len(parts) > 1 else parts[self.maps[0]]
+        # As a product, it needs neither each row's expert nor atomic sums.
+        column = x.new_ones(len(x), 1) if factors is None else factors[:, None].to(x.dtype)
+        return y + grouped_linear(column, self.bias[:, :, None], groups)
 
     def sections(self) -> dict[str, Sections]:
         def cut(rows: int, halves: str | None) -> Sections:
@@ -123,7 +123,7 @@ class Stack(Matrix):
 
         sections = {self.name: cut(self.outputs, self.halves)}
         for name in self._adapted:
-            sections[f"{name}.lora_A.weight"] = cut(self.get_parameter("lora_b").shape[1], None)
+            sections[f"{name}.lora_A.weight"] = cut(self._lora.rank, None)
             sections[f"{name}.lora_B.weight"] = cut(self._map_outputs, self.halves if len(self.maps) == 1 else None)
         return sections
 
@@ -135,9 +135,10 @@ class Stack(Matrix):
         if self.bias is not None:
             cases.append(GroupedProductCase(groups, self.outputs, 1, self.bias.requires_grad))
         if self._adapted:
-            rank = self.get_parameter("lora_b").shape[1]
-            cases.append(GroupedProductCase(groups, len(self._adapted) * rank, self.inputs, True))
-            cases.append(GroupedProductCase(groups, self._map_outputs, rank, True))
+            cases.append(GroupedProductCase(groups, self._lora.ranks, self.inputs, True))
+            cases.append(GroupedProductCase(groups, self._map_outputs, self._lora.rank, True))
+            if self.method.is_ordinary and not (self._dropout and self.training):
+                cases.append(GroupedLoraCase(groups, self._lora, self.inputs, self.lora_a.requires_grad))
         return cases
 
     @property

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from anygauge.kernels.cases.case import Case
-from anygauge.kernels.cases.products import LoraCase, cases_of_products
+from anygauge.kernels.cases.products import cases_of_adapters, cases_of_products
 from anygauge.kernels.linear.fp8 import Fp8
 from anygauge.kernels.linear.fp8_linear import fp8_linear
 from anygauge.kernels.linear.lora_products import LoraLayout
@@ -127,8 +127,8 @@ class Projection(Matrix):
         return {f"{name}.{end}": Sections(tuple(map(int, rows))) for name, rows in self.widths.items() for end in ends}
 
     def cases(self) -> list[Case]:
-        outputs, inputs = self.weight.shape
-        thin = [LoraCase(self.lora, inputs, self.dropout, not self.method.adds_inside)] if self.lora else []
+        (outputs, inputs), dropout = self.weight.shape, self.dropout if self.training else 0.0
+        thin = cases_of_adapters(self.method, self.lora, inputs, dropout) if self.lora else []
         return [*cases_of_products(self.method, outputs, inputs, self.weight.requires_grad), *thin]
 
     def _multiply(self, x: Tensor, bias: Tensor | None, rebuild: Rebuild | None, method: LinearMethod) -> Tensor:

@@ -70,7 +70,7 @@ def make_choices(
     choices["features"] = sorted(checked.inputs.spec.compared_features)
 
     def still_hold(stored: dict[str, Any]) -> bool:
-        same_paths = stored.get("fast_paths", choices["fast_paths"])["on"] == paths.on  # older runs did not record them
+        same_paths = stored.get("fast_paths", choices["fast_paths"])["on"] == list(paths.on)  # older runs have none
         return stored.get("layout") == basis and same_paths
 
     def choose() -> dict[str, Any]:

@@ -1,15 +1,16 @@
 """Goes down the table, and decides with the other ranks which fast paths a job takes."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 
 from anygauge.devices.device import Compute
 from anygauge.job.errors import first_line
 from anygauge.kernels.cases.case import Bench, Case
-from anygauge.kernels.dispatch import Fast
+from anygauge.kernels.dispatch import Fast, Paths, Tiles
 from anygauge.parallel.world import World
 from anygauge.training.trials.table import TABLE, Condition, FastPath
 from anygauge.training.trials.trial import Trial, Verdict
@@ -23,10 +24,18 @@ _EXACT_FP32 = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}  # NVIDIA's containers s
 
 @dataclass
 class Decision:
-    on: list[Fast] = field(default_factory=list)
+    on: Paths = field(default_factory=dict)
     off: list[Fast] = field(default_factory=list)  # those that the job has a use for, and does not take
     failures: dict[Fast, str] = field(default_factory=dict)  # of those, the ones that failed a trial, and how
     slower: dict[Fast, float] = field(default_factory=dict)  # and the ones that lost to a rival, and by what factor
+
+
+class Attempt(NamedTuple):
+    """A path's trials with one choice of tiles."""
+
+    tiles: Tiles | None
+    verdicts: dict[Case, Verdict]  # of this rank, up to the first failure
+    ranks: list[Verdict]  # each one's overall verdict
 
 
 def needs_own_process(device: torch.device) -> bool:
@@ -64,9 +73,8 @@ class Judge:
                 continue
             left = served[path.second_to] if path.second_to in decision.on else ()
             own = [case for case in cases if isinstance(case, path.case) and case not in left]
-            verdicts = self.try_cases(path, own, decision.on)
+            tiles, verdicts, ranks = self.try_path(path, own, decision.on, world, earlier.on.get(name))
             served[name] = {case for case, verdict in verdicts.items() if verdict.status == "ok"}
-            ranks = world.gather(overall(list(verdicts.values())))
             if failed := [rank for rank, verdict in enumerate(ranks) if verdict.status == "fallback"]:
                 where = f"on rank {failed[0]}, " * (len(failed) < world.size)
                 decision.failures[name] = where + ranks[failed[0]].reason
@@ -75,7 +83,7 @@ class Judge:
                 decision.slower[name] = lag
                 decision.off.append(name)
             elif any(verdict.status == "ok" for verdict in ranks):
-                decision.on.append(name)
+                decision.on[name] = tiles
         return decision
 
     def obstacle(self, path: FastPath, even_if_slower: bool) -> str | None:
@@ -87,17 +95,25 @@ class Judge:
         except Exception as error:  # it may call the very library that is broken
             return first_line(error)
 
-    def try_cases(
-        self, path: FastPath, cases: Sequence[Case], accepted: Collection[Fast], timed: bool = False
-    ) -> dict[Case, Verdict]:
-        """Up to the first failure."""
-        beside, verdicts = tuple(accepted) if path.whole_step else path.needs, {}
-        rivals = None if path.rivals is None else tuple(each for each in path.rivals if each in accepted)
-        for case in cases:
-            verdicts[case] = self._verdict(Trial(path.name, case, self._bench, beside, timed, rivals))
-            if verdicts[case].status == "fallback":
-                break
-        return verdicts
+    def try_path(
+        self,
+        path: FastPath,
+        cases: Sequence[Case],
+        accepted: Paths,
+        world: World,
+        kept: Tiles | None = None,
+        timed: bool = False,
+    ) -> Attempt:
+        """With the `kept` tiles, or else the fastest that every rank has room for. A fault with any fails the path."""
+        passed = []
+        for tiles in [kept] if kept else self._tile_choices(path, world):
+            verdicts = self._try_cases(path, tiles, cases, accepted, timed)
+            attempt = Attempt(tiles, verdicts, world.gather(overall(list(verdicts.values()))))
+            failures = [each for each in attempt.ranks if each.status == "fallback"]
+            if not all(each.lacks_room for each in failures):
+                return attempt
+            passed += [] if failures else [attempt]
+        return min(passed, key=lambda each: _contest_of(each.ranks)[0], default=attempt)
 
     def close(self) -> None:
         """Only now are the verdicts stored, so that no rank takes another's in place of its own trial."""
@@ -109,9 +125,24 @@ class Judge:
     def _relevant(self, cases: Sequence[Case]) -> dict[Fast, FastPath]:
         return {name: path for name, path in TABLE.items() if any(isinstance(case, path.case) for case in cases)}
 
+    def _tile_choices(self, path: FastPath, world: World) -> Sequence[Tiles | None]:
+        first, *others = world.gather(path.tiles(self._compute)) if path.tiles else [()]
+        return [tiles for tiles in first if all(tiles in each for each in others)] or [None]
+
+    def _try_cases(
+        self, path: FastPath, tiles: Tiles | None, cases: Sequence[Case], accepted: Paths, timed: bool
+    ) -> dict[Case, Verdict]:
+        beside, verdicts = dict(accepted) if path.whole_step else dict.fromkeys(path.needs), {}
+        rivals = None if path.rivals is None else {each: accepted[each] for each in path.rivals if each in accepted}
+        for case in cases:
+            verdicts[case] = self._verdict(Trial(path.name, case, self._bench, beside, timed, rivals, tiles))
+            if verdicts[case].status == "fallback":
+                break
+        return verdicts
+
     def _verdict(self, trial: Trial) -> Verdict:
-        bench = trial.bench
-        key = repr((trial.path, trial.case, trial.beside, trial.rivals, bench.dtype, bench.trained_dtype, bench.tokens))
+        sizes = trial.bench.dtype, trial.bench.trained_dtype, trial.bench.tokens
+        key = repr((trial.path, trial.tiles, trial.case, trial.beside, trial.rivals, *sizes))
         if not trial.timed and (known := self._verdicts.find(key)):
             return known
         if self._worker and not self._new:
@@ -134,8 +165,12 @@ def overall(verdicts: list[Verdict]) -> Verdict:
 
 def slowdown(verdicts: Sequence[Verdict]) -> float | None:
     """A path's time over its rivals', if it took longer."""
-    own, others = _sums([each.contest for each in verdicts]) or (0.0, 0.0)
+    own, others = _contest_of(verdicts)
     return own / others if own > others else None
+
+
+def _contest_of(verdicts: Sequence[Verdict]) -> tuple[float, float]:
+    return _sums([each.contest for each in verdicts]) or (0.0, 0.0)
 
 
 def _sums(times: Sequence[tuple[float, float] | None]) -> tuple[float, float] | None:

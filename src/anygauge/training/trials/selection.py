@@ -11,7 +11,7 @@ from anygauge.devices.device import Compute, kind_of
 from anygauge.job.schema import Job
 from anygauge.kernels.cases.case import Case
 from anygauge.kernels.cases.dense import CrossEntropyCase
-from anygauge.kernels.dispatch import Fast
+from anygauge.kernels.dispatch import Fast, Tiles
 from anygauge.memory.lanes import suits_lanes
 from anygauge.models.layers.costs import Kernels
 from anygauge.parallel.mesh import Mesh
@@ -71,7 +71,9 @@ def for_training(
     kept = Decision()
     # The record names the leader's card, and every rank must skip the same trials.
     if earlier and world.from_leader(lambda: earlier["basis"] == _basis(job, compute)):
-        kept.on, kept.off = ([name for name in Fast if name in earlier[side]] for side in ("on", "off"))
+        tiles = {name: Tiles(*sizes) for name, sizes in earlier.get("tiles", {}).items()}
+        kept.on = {name: tiles.get(name) for name in Fast if name in earlier["on"]}
+        kept.off = [name for name in Fast if name in earlier["off"]]
     cases = training_cases(inputs, mesh)
     casts_weights = bool(mesh.fsdp) and not mesh.layout.postpones_gradients
     with closing(Judge(compute, bench_of(compute, casts_weights), reporter.note)) as judge:
@@ -87,7 +89,9 @@ def for_training(
 
 def recorded(decision: Decision, job: Job, compute: Compute) -> dict[str, Any]:
     """For run.json."""
-    return {"basis": _basis(job, compute), "on": decision.on, "off": decision.off, "failed": list(decision.failures)}
+    paths = {"on": list(decision.on), "off": decision.off, "failed": list(decision.failures)}
+    tiles = {name: list(each) for name, each in decision.on.items() if each}
+    return {"basis": _basis(job, compute), **paths, "tiles": tiles}
 
 
 def for_inference(model: nn.Module, compute: Compute, warn: Callable[[str], None]) -> Decision:
@@ -109,7 +113,7 @@ def expected_kernels(compute: Compute) -> Kernels:
     """If every path that is offered here passes its trial."""
     decisive = Fast.RMS_NORM, Fast.FLASH, Fast.EFFICIENT, Fast.SOFTCAP_ATTENTION
     offered = [name for name in decisive if TABLE[name].lacks(compute) is None]
-    return kernels_of(Decision(offered), compute)
+    return kernels_of(Decision(dict.fromkeys(offered)), compute)
 
 
 def describe(decision: Decision, job: Job, compute: Compute) -> str:
@@ -117,7 +121,8 @@ def describe(decision: Decision, job: Job, compute: Compute) -> str:
         return "none, as parallel.kernels is plain"
     problem = kind_of(compute.device).triton and conditions.triton_problem()
     slower = "".join(f"; not {name}, which took {lag:.2f}x as long" for name, lag in decision.slower.items())
-    return (", ".join(decision.on) or "none") + (f" ({problem})" if problem else "") + slower
+    on = ", ".join(f"{name} ({tiles})" if tiles else name for name, tiles in decision.on.items())
+    return (on or "none") + (f" ({problem})" if problem else "") + slower
 
 
 def _basis(job: Job, compute: Compute) -> dict[str, str]:

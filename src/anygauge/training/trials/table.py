@@ -1,6 +1,6 @@
 """The table of fast paths. A new one needs a name in `kernels/dispatch.py`, a case that runs it, and a line here."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -12,9 +12,10 @@ from anygauge.kernels import dispatch
 from anygauge.kernels.attention import flash
 from anygauge.kernels.cases import attention, dense, experts, products, recurrent
 from anygauge.kernels.cases.case import Case
-from anygauge.kernels.dispatch import Fast
+from anygauge.kernels.dispatch import Fast, Tiles
 from anygauge.kernels.linear import matmul
 from anygauge.training.trials import conditions, step_cases
+from anygauge.training.trials.tile_choices import FOR_EXPERTS, FOR_LONG_STEPS, FOR_SHORT_STEPS, with_tensor_cores
 
 Condition = Callable[[Compute], str | None]
 
@@ -30,6 +31,7 @@ class FastPath:
     second_to: Fast | None = None  # a better path, which leaves this one only the cases that it can't take
     slower: Condition | None = None  # why a new run should not take it, although it works
     rivals: tuple[Fast, ...] | None = None  # a new run takes it only if it beats these, or else the plain path
+    tiles: Callable[[Compute], tuple[Tiles, ...]] | None = None  # each is tried, and a new run takes the fastest
     whole_step: bool = False  # it is tried, like its reference, on all the paths accepted before it
     setup: Callable[[torch.device], AbstractContextManager[object]] | None = None  # for a switch inside PyTorch
 
@@ -55,7 +57,8 @@ TABLE = {path.name: path for path in (
     FastPath(Fast.INDEXER, attention.IndexerCase, conditions.triton_products),
     FastPath(Fast.INDEXER_LOSS, attention.IndexerLossCase, conditions.triton_products, needs=(Fast.SPARSE_ATTENTION,)),
     FastPath(Fast.GROUPED_MM, experts.GroupedProductCase, conditions.grouped_mm),
-    FastPath(Fast.TRITON_GROUPED_MM, experts.GroupedProductCase, conditions.triton, second_to=Fast.GROUPED_MM),
+    FastPath(Fast.TRITON_GROUPED_MM, experts.GroupedProductCase, conditions.triton, second_to=Fast.GROUPED_MM,
+             tiles=with_tensor_cores(FOR_EXPERTS)),
     FastPath(Fast.BLOCKED_MM, experts.GroupedProductCase, conditions.blocked_mm, second_to=Fast.TRITON_GROUPED_MM,
              rivals=()),
     FastPath(Fast.PERMUTATION, experts.PermutationCase, conditions.triton),
@@ -68,6 +71,12 @@ TABLE = {path.name: path for path in (
     FastPath(Fast.NF4, products.Nf4Case, conditions.bitsandbytes),
     FastPath(Fast.MXFP4, products.Mxfp4Case, conditions.triton),
     FastPath(Fast.LORA, products.LoraCase, conditions.triton_tensor_cores, rivals=()),
+    FastPath(Fast.LORA_MM, products.LongLoraProductCase, conditions.triton_tensor_cores, rivals=(Fast.LORA,),
+             tiles=with_tensor_cores(FOR_LONG_STEPS)),
+    FastPath(Fast.SHORT_LORA_MM, products.ShortLoraProductCase, conditions.triton_tensor_cores, rivals=(Fast.LORA,),
+             tiles=with_tensor_cores(FOR_SHORT_STEPS)),
+    FastPath(Fast.GROUPED_LORA_MM, experts.GroupedLoraCase, conditions.triton_tensor_cores,
+             rivals=(Fast.GROUPED_MM, Fast.TRITON_GROUPED_MM), tiles=with_tensor_cores(FOR_EXPERTS)),
     FastPath(Fast.FP32_GRADIENTS, products.ProductCase, conditions.fp32_gradients),
     FastPath(Fast.ONEDNN, products.ProductCase, conditions.onednn, slower=conditions.onednn_is_slower,
              setup=matmul.with_small_caches),
@@ -80,9 +89,8 @@ TABLE = {path.name: path for path in (
 
 
 @contextmanager
-def switched_on(paths: Iterable[Fast], device: torch.device) -> Iterator[set[Fast]]:
-    """Yields those that have been taken."""
-    paths = frozenset(paths)
+def switched_on(paths: Collection[Fast], device: torch.device) -> Iterator[set[Fast]]:
+    """As `dispatch.only`, and with the switches inside PyTorch."""
     with dispatch.only(paths, device) as taken, ExitStack() as stack:
         for setup in filter(None, (TABLE[name].setup for name in paths)):
             stack.enter_context(setup(device))

@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 import torch
@@ -11,14 +11,15 @@ from torch import Tensor
 from anygauge.devices.out_of_memory import is_out_of_memory
 from anygauge.job.errors import first_line
 from anygauge.kernels.cases.case import Bench, Case, CaseRun, Draw, Results
-from anygauge.kernels.dispatch import Fast
+from anygauge.kernels.dispatch import Fast, Paths, Tiles
 from anygauge.kernels.dropout import seed_of
 from anygauge.training.trials.table import TABLE, switched_on
 
 Status = Literal["ok", "fallback", "absent"]
 
 _RUNS = 3  # a race need not show the first time
-_TURNS, _CALLS = 5, 3  # of each rival, and in each turn. Queued calls hide the host's time, as a step does
+_TURNS, _CALLS = 5, 3  # of each rival, and in each turn
+_HEAD_START = 10**7  # cycles, or about 5 ms, in which the host queues those calls
 
 
 @dataclass(frozen=True)
@@ -35,15 +36,21 @@ class Verdict:
         passing = is_out_of_memory(error) or isinstance(error, OSError)  # such as a full disk under Triton's cache
         return cls("fallback", f"{type(error).__name__}: {first_line(error)}", lasting=not passing)
 
+    @property
+    def lacks_room(self) -> bool:
+        """Triton found the card's shared memory too small, so smaller tiles may do."""
+        return self.reason.startswith("OutOfResources")
+
 
 @dataclass(frozen=True)
 class Trial:
     path: Fast
     case: Case
     bench: Bench
-    beside: tuple[Fast, ...] = ()  # other paths that are on
+    beside: Paths = field(default_factory=dict)  # other paths that are on
     timed: bool = False
-    rivals: tuple[Fast, ...] | None = None  # the paths to time it against, of which there may be none
+    rivals: Paths | None = None  # the paths to time it against, of which there may be none
+    tiles: Tiles | None = None
 
     def run(self) -> Verdict:
         try:
@@ -54,8 +61,8 @@ class Trial:
 
     def _compare(self) -> Verdict:
         # The fast path goes first, and on values of its own. Or memory that it failed to write could hold the answer.
-        device, fast_paths = self.bench.device, (self.path, *self.beside)
-        plain_paths, fast = self.beside if TABLE[self.path].whole_step else (), self._prepared()
+        device, fast_paths = self.bench.device, {self.path: self.tiles} | self.beside
+        plain_paths, fast = self.beside if TABLE[self.path].whole_step else {}, self._prepared()
         with switched_on(fast_paths, device) as taken:
             results = fast()
         if self.path not in taken:
@@ -76,23 +83,24 @@ class Trial:
             if math.isinf(error):
                 return Verdict("fallback", f"{what} is not finite, or has another shape")
             return Verdict("fallback", f"{what} is off by {error:.1e}, over the limit of {tolerance:.1e}", error)
-        verdict = Verdict("ok", error=error, contest=self._contest(fast))
+        verdict = Verdict("ok", error=error, contest=self._contest(fast, fast_paths))
         if not self.timed:
             return verdict
         with switched_on(plain_paths, device):
             return replace(verdict, seconds=(fast_seconds, _seconds(fast, device)))
 
-    def _contest(self, run: CaseRun) -> tuple[float, float] | None:
+    def _contest(self, run: CaseRun, own_paths: Paths) -> tuple[float, float] | None:
         """By turns, so that a change in the device's clock or load hits both alike."""
-        if self.rivals is None:
+        if self.rivals is None and self.tiles is None:
             return None
 
-        def seconds(paths: tuple[Fast, ...]) -> float:
+        def seconds(paths: Paths) -> float:
             with switched_on(paths, self.bench.device):
-                return _seconds(run, self.bench.device, 1, _CALLS)
+                return _queued_seconds(run, self.bench.device)
 
-        turns = [(seconds((self.path, *self.beside)), seconds(self.rivals)) for _ in range(_TURNS)]
-        return min(own for own, _ in turns), min(other for _, other in turns)
+        sides = [own_paths] if self.rivals is None else [own_paths, self.rivals]
+        turns = [[seconds(side) for side in sides] for _ in range(_TURNS)]
+        return min(turn[0] for turn in turns), min(turn[-1] for turn in turns)
 
     def _prepared(self, in_fp32: bool = False) -> CaseRun:
         with switched_on((), self.bench.device):
@@ -134,3 +142,17 @@ def _seconds(run: CaseRun, device: torch.device, tries: int = _RUNS, calls: int 
         module.synchronize()
         best = min(best, time.perf_counter() - started)
     return best / calls
+
+
+def _queued_seconds(run: CaseRun, device: torch.device) -> float:
+    """Of one call, on a GPU's own clock. In a step the host runs ahead or replays a graph, so its time is hidden."""
+    if device.type != "cuda":
+        return _seconds(run, device, 1, _CALLS)
+    start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(_HEAD_START)
+    start.record()
+    for _ in range(_CALLS):
+        run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000 / _CALLS
