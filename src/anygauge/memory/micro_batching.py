@@ -9,7 +9,7 @@ from typing import NamedTuple, get_args
 
 from anygauge.devices.kinds import KINDS
 from anygauge.job.errors import InputError
-from anygauge.job.schema import ParallelSection, Recompute
+from anygauge.job.schema import OF_WHOLE_LAYERS, ParallelSection, Recompute
 from anygauge.memory.adapter_remedies import adapter_remedies
 from anygauge.memory.backward_pass import Memory
 from anygauge.memory.inventory import Inventories
@@ -102,8 +102,19 @@ def choose(workload: Workload, free: int) -> Fit:
     for mode in modes(workload):
         choices.append(choice := largest_that_fits(workload, sizes, mode, free))
         if choice.fits and choice.batching.tokens >= useful:
-            return choice
+            return _casting_once(workload, choice, free)
     return next((each for each in choices if each.fits), min(choices, key=lambda each: sum(each.peak)))
+
+
+def _casting_once(workload: Workload, choice: Fit, free: int) -> Fit:
+    """Only with memory that is left over. FSDP2, autocast and LoRA each have their own way to spare casts."""
+    run, inventory = SettledWorkload(workload, replace(choice.batching, casts_once=True)), workload.inventory
+    has_own_way = run.fsdp or run.keeps_casts or inventory.has_adapters
+    # A job that asks for these is short of memory, and their backward passes would not find the copies.
+    saves_memory = run.recompute in OF_WHOLE_LAYERS or workload.asked.offload_activations
+    if run.kernels.size == 4 or has_own_way or saves_memory or sum(peak := fullest_rank(run)) > USABLE_SHARE * free:
+        return choice
+    return Fit(replace(choice.batching, casts_once=True), peak, True)
 
 
 def _wants_lanes(workload: Workload) -> bool:

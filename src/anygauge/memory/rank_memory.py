@@ -48,6 +48,7 @@ def _peaks(run: SettledWorkload, rank: int, stages: tuple[Stage, ...]) -> Iterat
     links = sum(2 - stage.is_first - stage.is_last for stage in stages)
     # There is a buffer for all that a step receives. The looped schedules also hold what they send, to the step's end.
     buffers = links * run.rounds * run.tokens * run.stream * (1 if layout.schedule == "1f1b" else 2)
+    weights = whole.own + whole.gathered + sum(map(run.step_casts, stages))
     for (index, accumulated), counts in _backward_passes(run, rank, stages).items():
         kept = _most_kept(counts, [each.kept for each in totals])
         kept += rank * max(each.postponed for each in totals)
@@ -56,7 +57,7 @@ def _peaks(run: SettledWorkload, rank: int, stages: tuple[Stage, ...]) -> Iterat
             gradients = accumulated * (whole.shard if run.full else whole.gradient)
         else:  # a pipeline reduces at the step's end
             gradients = whole.gradient - own.gradient * (not accumulated)
-        start = Memory(whole.own + whole.gathered, gradients, states, kept, buffers)
+        start = Memory(weights, gradients, states, kept, buffers)
         yield BackwardPass(run, stages[index], start, accumulated).peak
     if run.fsdp and layout.pipeline > 1:
         units = [each for stage in stages for each, _ in run.units_of(stage)]

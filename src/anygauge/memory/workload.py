@@ -26,6 +26,7 @@ class MicroBatching:
     recompute: Recompute
     full_sharding: bool = False
     lanes: int = 1  # micro-batches at work at once
+    casts_once: bool = False  # trained weights keep their copy in the compute type for a whole step
 
 
 class Stored(NamedTuple):
@@ -94,7 +95,7 @@ class SettledWorkload:
         padded = layout.pipeline > 1 and self.step.is_even  # even an empty micro-batch
         self.mean_tokens = self.tokens if padded or self.inventory.pads_rows else on_average
         self.lanes, self.reference_passes = batching.lanes, workload.reference_passes
-        self.optimizer_states = workload.optimizer_states
+        self.optimizer_states, self.casts_once = workload.optimizer_states, batching.casts_once
         self.tokens *= self.lanes  # they hold as much as one of their joint size
         self.has_tiles = self.recompute == "tiled" and is_tiled(self.tokens, layout)
         self.fsdp = layout.uses_fsdp or asked.offload_optimizer
@@ -156,6 +157,15 @@ class SettledWorkload:
         root = self.storage(self.inventory.outside_layers(stage), self.layout.weight_shards)
         root = root._replace(own=root.own - self.parked * stage.is_first)
         return [(root, 1), *((stored, times) for unit, times in stage.runs for stored in self.stored(unit))]
+
+    def step_casts(self, stage: Stage) -> float:
+        """Of its layers' trained weights, if they are kept. The two forms of FP8 are counted with the weights."""
+        counts = [
+            (times, each)
+            for unit, times in stage.runs
+            for each in (count(unit.dense), count(unit.experts, 1, self.layout.expert))
+        ]
+        return self.casts_once * self.kernels.size * sum(times * (x.trained - x.trained_in_fp8) for times, x in counts)
 
     def offloaded(self, unit: Unit) -> float:
         return self._saved(unit) if self.offloads_activations and not unit.predicts else 0

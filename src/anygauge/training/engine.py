@@ -1,7 +1,7 @@
 """This rank's share of the model, and how micro-batches go through it. `pipeline_engine.py` adds the pipeline."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -11,6 +11,7 @@ from anygauge.data.examples import Packable
 from anygauge.data.order import Indices
 from anygauge.data.packing import micro_batches
 from anygauge.devices.device import widest_float
+from anygauge.kernels.linear.casts import keeping_casts
 from anygauge.models.language_model import LanguageModel
 from anygauge.models.lora import casting_adapters_together
 from anygauge.models.loss import Loss, Readout
@@ -30,7 +31,7 @@ class Engine:
         self.stages, self.modules = stages, nn.ModuleList(stages.values())
         self._model = model = next(iter(stages.values()))
         self.mesh, self.device, self._sharding = model.mesh, model.device, sharding or Sharding()
-        self.loss, self.objective, self.lanes = loss, model.objective, 1
+        self.loss, self.objective, self.lanes, self.casts_once = loss, model.objective, 1, False
         # Gives the engine of the model that the loss compares with, unless its values come with the data.
         self.reference: Callable[[], AbstractContextManager[Engine]] | None = None
         self.metrics = StepMetrics(list(stages.values()), loss)
@@ -44,7 +45,8 @@ class Engine:
 
     def accumulate_gradients(self, packs: Sequence[Pack], contexts: Sequence[LossContext]) -> Tensor:
         """Adds the gradient of the summed losses times their factors, and returns the main one's sum."""
-        losses = self._both_passes([pack.to(self.device) for pack in packs], contexts)
+        with keeping_casts() if self.casts_once else nullcontext():
+            losses = self._both_passes([pack.to(self.device) for pack in packs], contexts)
         self._forget_casts()
         return self._own_term(losses)
 

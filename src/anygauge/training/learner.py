@@ -130,7 +130,7 @@ class Learner:
 
     def _set_up(self) -> None:
         batching, engine = self.retreat.batching, self.engine
-        engine.lanes = batching.lanes
+        engine.lanes, engine.casts_once = batching.lanes, batching.casts_once
         for stage in engine.stages.values():
             stage.recompute = batching.recompute
         self.source.set_budget(batching.tokens)

@@ -27,6 +27,8 @@ class Retreat:
         workload, now = self.workload, self.batching
         if now.lanes > 1:
             return replace(now, lanes=1)
+        if now.casts_once:
+            return replace(now, casts_once=False)
         held = self.evaluation_tokens
         half = max(held // 2, workload.step.longest)  # the longest example runs whole, whatever the size
         can_halve = workload.asked.micro_batch_tokens == "auto" and half < held
@@ -55,6 +57,8 @@ class Retreat:
         now = self.batching
         if smaller.lanes < now.lanes:
             return "one micro-batch at a time"
+        if smaller.casts_once < now.casts_once:
+            return "no 16-bit copy of the weights"
         if smaller.tokens < now.tokens:
             return f"micro-batches of up to {smaller.tokens:,} tokens"
         return f"{smaller.recompute} recomputation" if smaller.recompute != now.recompute else "full sharding"

@@ -1,10 +1,36 @@
-"""Casts many small tensors in a few launches, and their gradients back in as few."""
+"""Spares casts of trained weights to the compute type: large ones are kept for a step, and small ones made together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+# It belongs to the process, since autograd runs a backward pass on a thread of its own.
+_kept: dict[Tensor, Tensor] | None = None
+
+
+@contextmanager
+def keeping_casts() -> Iterator[None]:
+    """Inside, `cast_weight` casts each parameter only once. So none may change there."""
+    global _kept
+    _kept = {}
+    try:
+        yield
+    finally:
+        _kept = None
+
+
+def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """For a product that makes its own gradients. The weight may be a parameter in another shape."""
+    whole = weight if weight._base is None else weight._base
+    is_parameter = isinstance(whole, nn.Parameter) and whole.numel() == weight.numel() and weight.is_contiguous()
+    if _kept is None or weight.dtype == dtype or not is_parameter or torch.is_grad_enabled():
+        return weight.to(dtype)
+    if whole not in _kept:
+        _kept[whole] = whole.to(dtype)
+    return _kept[whole].view(weight.shape)
 
 
 def cast_together(tensors: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...]:

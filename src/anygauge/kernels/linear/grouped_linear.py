@@ -17,6 +17,7 @@ from anygauge.devices.device import nvidia_capability
 from anygauge.kernels import dispatch
 from anygauge.kernels.dispatch import Fast
 from anygauge.kernels.linear import blocked_products, matmul
+from anygauge.kernels.linear.casts import cast_weight
 from anygauge.kernels.linear.method import PLAIN, LinearMethod
 from anygauge.kernels.linear.projection import Rebuild, keep_input, kept_input
 from anygauge.kernels.spans import spans
@@ -96,7 +97,7 @@ def _product(x: Tensor, weight: Tensor, groups: RowGroups, transposed: bool) -> 
     columns = weight.shape[1 if transposed else 2]
     if not len(x):
         return x.new_empty((0, columns))
-    weight = weight.to(x.dtype)
+    weight = cast_weight(weight, x.dtype)
     if _takes_onednn(x, weight, groups):
         y, matrices = x.new_empty((len(x), columns)), weight if transposed else weight.mT
         for group, rows in groups.occupied:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anygauge.kernels.linear.casts import cast_weight
 from anygauge.kernels.linear.cuts import MatrixCut
 from anygauge.kernels.linear.matmul import add_product, product
 
@@ -32,7 +33,7 @@ class Packing(ABC):
 
 
 class LinearMethod:
-    """The plain way. The weight is cast in each direction: kept, a copy would exist for each micro-batch in flight."""
+    """The plain way. Autograd never holds a weight's cast, or there would be one for each micro-batch in flight."""
 
     adds_inside = True  # a product can be added onto a tensor at no cost
     packed_weights = packed_bytes = 0  # where a frozen weight is stored as bytes in a layout of this class's own
@@ -51,7 +52,7 @@ class LinearMethod:
         raise NotImplementedError
 
     def matrix(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        return weight.to(dtype)
+        return cast_weight(weight, dtype)
 
     def box(self, weight: Tensor, dtype: torch.dtype, matrices: int, box: tuple[slice, slice, slice]) -> Tensor:
         """Of the weight as [matrices, out, in]."""
