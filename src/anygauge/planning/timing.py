@@ -100,7 +100,7 @@ def _computing(
             moved += times * _RING_BYTES * run.config.hidden / layout.tensor * (layout.ring - 1) * tokens
             sublayers += times * len(unit.sublayers)
         for each, times in run.units_of(stage):  # reading the weights, casting them, and adding to their gradient
-            casts = 3 * each.gradient * (size < run.weight_size)
+            casts = 1.5 * each.gradient * (size < run.weight_size) * (1 / run.rounds if run.casts_once else 2)
             moved += times * run.rounds * (2 * (each.gathered or each.own) + casts + 2.5 * each.gradient)
             state += times * each.gradient / each.shards
     rate = 1e12 * (hardware.fp32_tflops if size == 4 else hardware.tflops)
