@@ -105,6 +105,7 @@ class ParameterInventory:
         self.pads_rows, self.supports = "packing" not in model.supports, model.supports
         layers, known = (*self.config.layers, *self.config.predictors), dict[object, Unit]()
         modules = list(model.units) or [nn.Module()] * len(layers)
+        modules += modules[-1:] * (len(layers) - len(modules))  # a predictor that runs again is counted again
         self._units: list[Unit] = []
         self.modules: dict[Unit, nn.Module] = {}  # a layer of each kind
         for index, (layer, module) in enumerate(zip(layers, modules, strict=True)):
