@@ -151,6 +151,8 @@ class ModelConfig:
     fp32_stream: bool = False
     outgrows_fp16: bool = False  # its stream does, so in fp16 that is held in fp32 too
     predictors: tuple[Layer, ...] = ()  # each predicts one token further ahead than the one before
+    shares_predictor: bool = False  # they are all one layer, with one set of weights
+    predicts_from_stream: bool = False  # each takes the states before the norm that the head reads, and not after it
     init_style: InitStyle = "transformers"
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
@@ -181,6 +183,10 @@ class ModelConfig:
     @property
     def capturable(self) -> bool:
         return all(each.capturable for each in self._distinct_configs)
+
+    @property
+    def distinct_predictors(self) -> tuple[Layer, ...]:
+        return self.predictors[:1] if self.shares_predictor else self.predictors
 
     @property
     def init(self) -> Init:

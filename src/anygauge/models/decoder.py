@@ -109,7 +109,7 @@ class DecoderLayer(nn.Module):
 
 
 class MTPLayer(nn.Module):
-    """Multi-token prediction: from the normed states that predict a token, and that token, to those for the next."""
+    """Multi-token prediction: from the states that predict a token, and that token, to those for the next."""
 
     def __init__(self, name: str, layer: Layer, config: ModelConfig, mesh: Mesh) -> None:
         super().__init__()
@@ -121,10 +121,14 @@ class MTPLayer(nn.Module):
         self.join = Projection(name, 2 * hidden, outputs, False, config.init, mesh, splits_input=True)
         self.block = DecoderLayer(name, layer, config, mesh)
 
-    def forward(self, states: Tensor, tokens: Tensor, context: Context, recompute: Recompute) -> Tensor:
-        both = tensor.enter(torch.cat((self.token_norm(tokens), self.state_norm(states)), 1), self.mesh)
+    def forward(
+        self, states: Tensor, tokens: Tensor, context: Context, recompute: Recompute, key: str
+    ) -> tuple[Tensor, Tensor]:
+        """Before its last norm, and after it."""
+        both = tensor.enter(torch.cat((self.token_norm(tokens), self.state_norm(states, tokens.dtype)), 1), self.mesh)
         x = self.join(both.narrow(1, *self.mesh.tensor.part(both.shape[1])))
-        return self.norm(self.block(x, context, x.dtype, recompute))
+        x = self.block(x, context, x.dtype, recompute, key)
+        return x, self.norm(x)
 
 
 class Decoder(LanguageModel):
@@ -146,7 +150,7 @@ class Decoder(LanguageModel):
         self.blocks = nn.ModuleList(
             DecoderLayer(f"{names.layers}.{i}", config.layers[i], config, mesh) for i in self.layers
         )
-        predictors = enumerate(config.predictors if self.is_last else (), config.depth)
+        predictors = enumerate(config.distinct_predictors if self.is_last else (), config.depth)
         self.predictors = nn.ModuleList(MTPLayer(f"{names.layers}.{i}", each, config, mesh) for i, each in predictors)
         if self.is_last:
             self.norm = _stream_norm("", config.final_norm, config, mesh)
@@ -171,16 +175,28 @@ class Decoder(LanguageModel):
         x = self.hidden_states(x, pack.positions, pack, loss_context)
         if not self.is_last:  # the schedule runs a backward pass even through a first stage in which nothing trains
             return x.requires_grad_() if torch.is_grad_enabled() and not x.requires_grad else x
-        x = self.norm(x, self.dtype)
-        loss = readout(self._head(x, pack), pack, loss_context)
-        if loss_context is None:
+        normed = self.norm(x, self.dtype)
+        x = x if self.config.predicts_from_stream else normed
+        loss = readout(self._head(normed, pack), pack, loss_context)
+        if loss_context is None or not self.predictors:
             return loss
-        for depth, predictor in enumerate(self.predictors):
+        return self._with_predictions(loss, x, pack, loss_context)
+
+    def _with_predictions(self, loss: Tensor, x: Tensor, pack: Pack, loss_context: LossContext) -> Tensor:
+        """A layer that runs several times has the mean of its own losses and figures."""
+        rounds = len(self.config.predictors) // len(self.predictors)
+        factor = loss_context.factor * loss_context.objective.mtp_weight / len(self.config.predictors)
+        for depth, predictor in enumerate([*self.predictors] * rounds):
             pack = pack.whole.ahead().share(self.mesh).to(self.device)
-            context = self._context(pack.positions, pack, loss_context)
-            x = predictor(x, self._token_embeddings(pack.tokens, context), context, self.recompute)
-            factor = loss_context.factor * loss_context.objective.mtp_weight / len(self.predictors)
-            loss = with_loss(loss, further := self._head(x, pack).cross_entropy(factor), factor)
+            own = LossContext(loss_context.objective, loss_context.factor, loss_context.per_token / rounds)
+            context, key = self._context(pack.positions, pack, own), self._next_dropout_key()
+            stream, normed = predictor(
+                x, self._dropped(self._token_embeddings(pack.tokens, context), key), context, self.recompute, key
+            )
+            x = stream if self.config.predicts_from_stream else normed
+            for place, value in own.measured.items():
+                loss_context.record(*place, loss_context.measured.get(place, 0) + value / rounds)
+            loss = with_loss(loss, further := self._head(normed, pack).cross_entropy(factor), factor)
             loss_context.record("mtp_loss", str(depth), further / self.mesh.tensor.size)
             loss_context.record(
                 "mtp_tokens", str(depth), torch.full_like(further, len(pack.targets) / self.mesh.tensor.size)
@@ -235,6 +251,9 @@ class Decoder(LanguageModel):
         x = self._token_embeddings(tokens, context).to(self.stream_dtype)
         if self.config.learned_positions:
             x = x + self.positions(context.positions, x.dtype)
+        return self._dropped(x, key)
+
+    def _dropped(self, x: Tensor, key: str) -> Tensor:
         rate = self.config.embedding_dropout
         return keyed_dropout(x, rate, key) if rate and self.training else x
 

@@ -18,7 +18,7 @@ class StepMetrics:
 
     def __init__(self, stages: list[LanguageModel], loss: Loss) -> None:
         config, self._objective = stages[0].config, stages[0].objective
-        layers = (*config.layers, *config.predictors)
+        layers = (*config.layers, *config.distinct_predictors)
         routed = [index for index, layer in enumerate(layers) if any(each.config.experts for each in layer)]
         self._rows = {f"{config.names.layers}.{index}": row for row, index in enumerate(routed)}
         self._routers = [each for stage in stages for each in stage.modules() if isinstance(each, Router)]

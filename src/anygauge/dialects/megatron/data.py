@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from anygauge.dialects.megatron import fine_tuning
+from anygauge.dialects.megatron import fine_tuning, rotary
 from anygauge.dialects.reading import Reading, is_there
 from anygauge.dialects.rules import Renamed, changed, into, plain, table, to
 from anygauge.job.documents import read_json_object
@@ -138,16 +138,13 @@ def _split(reading: Reading) -> None:
 def _documents(reading: Reading) -> None:
     masks = reading["reset_attention_mask"] or reading["dataloader_inter_document_masking"]
     reading.settings["data.attend_across_documents"] = not masks
-    has_table = (
-        reading["position_embedding_type"] == "learned_absolute" and not reading["use_rotary_position_embeddings"]
-    )
     if reading["reset_attention_mask"] and 0 < reading["fix_sub_seq_length"] <= (reading["seq_length"] or 0):
         reading.settings["data.attention_span"] = reading["fix_sub_seq_length"]
         if reading["reset_position_ids"]:
             reading.differ("fix_sub_seq_length", "positions start again with each span, and not with each document")
     else:
         reading.pass_over("it needs reset_attention_mask, and a length within seq_length", "fix_sub_seq_length")
-    if masks and has_table and not reading["reset_position_ids"]:
+    if masks and rotary.has_position_table(reading) and not reading["reset_position_ids"]:
         reading.differ("reset_position_ids", "positions start again with each document, as attention does")
     if reading["reset_position_ids"] and not masks:
         reading.differ("reset_position_ids", "positions run on. They start again only with reset_attention_mask")

@@ -1,4 +1,4 @@
-"""Mixtures of experts, and latent attention, which we have only in DeepSeek's and LongCat's families."""
+"""Mixtures of experts, multi-token prediction and latent attention."""
 
 import math
 from typing import Any
@@ -7,6 +7,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from anygauge.dialects.megatron.fine_tuning import takes_rows
 from anygauge.dialects.megatron.layer_patterns import listed
+from anygauge.dialects.megatron.rotary import has_position_table
 from anygauge.dialects.reading import Reading
 from anygauge.dialects.rules import Renamed, into, plain, table
 
@@ -83,12 +84,14 @@ _LATENT_SIZES = {
 def translate_balancing(reading: Reading) -> None:
     if reading["mtp_num_layers"]:
         reading.settings["train.mtp_weight"] = reading["mtp_loss_scaling_factor"]
+        how = "a layer's loss is divided by all trained tokens, though it predicts one fewer in each sequence"
+        reading.change("mtp_loss_scaling_factor", how)
     if not reading["num_experts"]:
         return reading.pass_over("the model has no experts", "fix_router", *(key for key in KEYS if key[:4] == "moe_"))
     _translate_capacity(reading)
     pool = reading.choose("moe_router_load_balancing_type", _BALANCING)
     weight = _loss_weight(reading) if pool else 0.0
-    rate = reading["moe_router_bias_update_rate"] if reading["moe_router_enable_expert_bias"] else 0.0
+    rate = reading["moe_router_bias_update_rate"] if _bias_sways(reading) else 0.0
     reading.settings |= {"train.balance_loss_weight": weight, "train.balance_bias_rate": rate}
     reading.settings["train.router_z_loss_weight"] = reading["moe_z_loss_coeff"] or None
     _translate_forcing(reading)
@@ -110,16 +113,26 @@ def translate_balancing(reading: Reading) -> None:
     return None
 
 
+def _bias_sways(reading: Reading) -> bool:
+    """Beside a softmax, only the type softmax_topk reads it."""
+    is_read = (
+        reading["moe_router_score_function"] != "softmax" or reading["moe_router_load_balancing_type"] == "softmax_topk"
+    )
+    if not is_read:
+        reading.pass_over("this router's choice does not read the bias", "moe_router_enable_expert_bias")
+    return bool(is_read and reading["moe_router_enable_expert_bias"])
+
+
 def _counting_padding(reading: Reading, has_loss: bool) -> list[str]:
     """The keys whose effect depends on how rows are padded."""
-    moves_bias = reading["moe_router_enable_expert_bias"] and reading["moe_router_bias_update_rate"]
+    moves_bias = _bias_sways(reading) and reading["moe_router_bias_update_rate"]
     on = {"moe_aux_loss_coeff": has_loss, "moe_z_loss_coeff": reading["moe_z_loss_coeff"]}
     return [key for key, is_on in (on | {"moe_router_enable_expert_bias": moves_bias}).items() if is_on]
 
 
 def _translate_forcing(reading: Reading) -> None:
     if len(keys := [key for key in _FORCING if reading[key]]) > 1:
-        reading.refuse(keys[0], f"it is MindSpeed's, and {keys[1]} is Megatron's. Keep one")
+        reading.refuse(keys[1], f"it is Megatron's, and {keys[0]} is MindSpeed's. Keep one")
     reading.settings["train.forced_routing"] = _FORCING[keys[0]] if keys else None
     if reading["fix_router"] and not _turns_run_through_an_example(reading):
         reading.differ("fix_router", "the experts' turns run through each example, not through each rank's tokens")
@@ -215,8 +228,14 @@ def options(reading: Reading, layers: int, dense_width: int) -> dict[str, Any]:
     }
 
 
+def latent_sizes(reading: Reading) -> dict[str, Any]:
+    return {ours: reading[theirs] for ours, theirs in _LATENT_SIZES.items()}
+
+
 def latent_attention(reading: Reading, gpt: dict[str, Any]) -> dict[str, Any]:
-    config = {ours: reading[theirs] for ours, theirs in _LATENT_SIZES.items()}
+    config: dict[str, Any] = latent_sizes(reading)
+    if has_position_table(reading):
+        reading.differ("position_embedding_type", "the table of positions is left out, and attention has RoPE")
     config["rope_scaling"] = gpt.get("rope_scaling") or {"rope_type": "default"}  # the preset has YaRN
     if gpt["norm_eps"] != 1e-6:
         config["latent_norm_eps"] = gpt["norm_eps"]

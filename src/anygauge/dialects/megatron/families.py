@@ -23,8 +23,13 @@ DEFAULTS: dict[str, Any] = {
     "expert_bias": False,
     "router_bias": False,
 }
-# The options that `gpt` lacks, under Megatron's names, each with the value at which it is off.
-_SPECIAL = {name: off for name, (_, off) in SWITCHES.items()} | {"moe_router_group_topk": None, "mtp_num_layers": 0}
+# The options that only some families have, under Megatron's names, each with the value at which it is off.
+_SPECIAL = {name: off for name, (_, off) in SWITCHES.items()} | {
+    "moe_router_group_topk": None,
+    "mtp_num_layers": 0,
+    "mtp_layer_pattern": None,
+    "qk_norm_all_heads": False,
+}
 
 _EVERY_FAMILY = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "init_style"),
@@ -87,7 +92,7 @@ _SPECIAL_FAMILIES: dict[str, tuple[dict[str, Any], str]] = {
         f"{_DELTA_NET} {' '.join(_MIXTURE)} shared_expert_intermediate_size",
     ),
     "nemotron_h": (
-        _UNBIASED | {"position_embedding_type": "none", "gated_mlp": False},
+        _UNBIASED | {"position_embedding_type": "none", "gated_mlp": False, "norm_eps": 1e-5},
         """hybrid_override_pattern=hybrid_layer_pattern layer_norm_epsilon=norm_eps ssm_state_size=mamba_state_dim
         n_groups=mamba_num_groups mamba_head_dim mamba_num_heads mlp_hidden_act=hidden_act n_routed_experts=num_experts
         num_experts_per_tok moe_intermediate_size moe_shared_expert_intermediate_size=shared_expert_intermediate_size
@@ -136,8 +141,12 @@ def nearest(options: dict[str, Any], overridden: Collection[str]) -> tuple[str, 
         }
         if not _differences(options, fixed, set(own) - set(fixed)) and only_gpt.isdisjoint(overridden):
             return name, common(options) | {key: options[key] for key in keys}
+    return "gpt", as_gpt(options)
+
+
+def as_gpt(options: dict[str, Any]) -> dict[str, Any]:
     usual = DEFAULTS | _SPECIAL
-    return "gpt", {key: value for key, value in options.items() if key not in usual or value != usual[key]}
+    return {key: value for key, value in options.items() if key not in usual or value != usual[key]}
 
 
 def common(options: dict[str, Any]) -> dict[str, Any]:

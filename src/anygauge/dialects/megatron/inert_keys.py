@@ -14,7 +14,7 @@ INERT = table(
         fused_residual_rmsnorm use_te_activation_func use_transformer_engine_op_fuser te_rng_tracker use_te_rng_tracker
         disable_parameter_transpose_cache disable_jit_fuser jit_compile onnx_safe enable_cuda_graph external_cuda_graph
         cuda_graph_* optimizer_cuda_graph deterministic_mode npu_deterministic use_deter_comp batch_invariant_*
-        optimization_level enable_experimental skip_bias_add no_enable_linear_qkv fc_type unaligned_linear
+        optimization_level enable_experimental skip_bias_add no_enable_linear_qkv unaligned_linear
         mlp_chunks_for_* loss_compute_mode loss_chunk_size output_layer_slice_num mtp_mem_efficient_logits
         clone_scatter_output_in_embedding create_attention_mask_in_dataloader attention_mask_on_cpu mla_*
         cache_mla_latents enable_mla_absorb padded_base_length moe_grouped_gemm moe_use_legacy_grouped_gemm

@@ -53,6 +53,7 @@ KEYS = table(
 
 _ALGORITHMS = {
     "ulysses_cp_algo": "ulysses",
+    "mamba_cp_algo": "ulysses",
     "megatron_cp_algo": "ring",
     "adaptive_cp_algo": "ring",
     "kvallgather_cp_algo": "ring",

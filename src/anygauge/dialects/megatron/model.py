@@ -4,11 +4,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from anygauge.dialects.megatron import experts, families, rotary, special_layers, vocabulary
+from anygauge.dialects.megatron import experts, families, gpt_variants, rotary, special_layers, vocabulary
 from anygauge.dialects.megatron.lacking_keys import LACKING_LAYERS
 from anygauge.dialects.megatron.layer_patterns import MAX_LAYERS
 from anygauge.dialects.reading import Reading
-from anygauge.dialects.rules import Renamed, into, inverse, table, to
+from anygauge.dialects.rules import Renamed, into, inverse, plain, table, to
 
 _CONFIG = "model.overrides."
 _Rate = Annotated[float, Field(ge=0, lt=1)]
@@ -39,6 +39,7 @@ KEYS = table(
         "add_dense_bias": into("the biases in model.overrides", bool, False),
         "activation_func": into(f"{_CONFIG}hidden_act", str),
         "gated_linear_unit": into(f"{_CONFIG}gated_mlp", bool, False),
+        "fc_type": into(f"{_CONFIG}gated_mlp", str),
         "bias_gelu_fusion": into(f"{_CONFIG}hidden_act, since the fused GELU is the one with tanh", bool, True),
         "window_size": into(f"{_CONFIG}sliding_window", list[int]),
         "sliding_window": into(f"{_CONFIG}sliding_window", PositiveInt),
@@ -79,18 +80,12 @@ def translate(reading: Reading) -> None:
         reading.pass_over("layernorm_epsilon decides", "norm_epsilon")
     vocabulary.translate_size(reading)
     options = _options(reading)
-    whole = options | special_layers.options(reading, options) | {"mtp_num_layers": reading["mtp_num_layers"]}
-    if special_layers.is_longcat(reading):
-        source, config = "longcat_flash", _longcat(reading, whole)
-    elif reading["multi_latent_attention"]:
-        source, config = _deepseek(reading, whole)
-    elif switch := special_layers.indexer_switch(reading):
-        return reading.refuse(switch, "sparse attention is supported only with multi_latent_attention")
-    elif families.special_options(whole):
-        source, config = _special(reading, whole)
-    else:
-        overridden = [key.removeprefix(_CONFIG) for key in reading.around.overrides if key.startswith(_CONFIG)]
-        source, config = families.nearest(options, overridden)
+    whole, switch = options | special_layers.options(reading, options), special_layers.indexer_switch(reading)
+    if switch and not (reading["multi_latent_attention"] and reading["q_lora_rank"]):
+        return reading.refuse(switch, "sparse attention is supported only with multi_latent_attention and q_lora_rank")
+    source, config = _family(reading, options, whole)
+    if whole["mtp_num_layers"] and special_layers.is_mindspeeds(reading):
+        config["mtp_from_stream"] = True
     _clear_config(reading)
     reading.settings |= {"model.source": source, "model.init": "random"}
     if source == "gemma2":  # its caps and its window are on by default, and a dotted key can't be set to null
@@ -99,16 +94,34 @@ def translate(reading: Reading) -> None:
     return None
 
 
+def _family(reading: Reading, usual: dict[str, Any], whole: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """A published one if the model is that, since other libraries can then open the result."""
+    if special_layers.spec_name(reading) == "longcat":
+        return "longcat_flash", _longcat(reading, whole)
+    if reading["multi_latent_attention"]:
+        source, unlike = "deepseek_v3", families.unlike_deepseek(whole)
+        if not unlike:
+            return _deepseek(reading, whole)
+    elif families.special_options(whole):
+        source, config, unlike = families.nearest_special(whole)
+        if not unlike and (finished := _special(reading, whole, source, config)):
+            return source, finished
+    else:
+        overridden = [key.removeprefix(_CONFIG) for key in reading.around.overrides if key.startswith(_CONFIG)]
+        return families.nearest(usual, overridden)
+    if lacking := gpt_variants.lacking(whole):
+        differences = ", ".join(unlike or ["its layers"])
+        reading.refuse(
+            lacking[0], f"the nearest family with such options is {source}, and this model differs in {differences}"
+        )
+    return "gpt", gpt_variants.config(reading, usual, whole)
+
+
 def _deepseek(reading: Reading, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     config = families.common(options) | experts.latent_attention(reading, options)
     config |= experts.deepseek_mixture(reading, options)
-    if unlike := families.unlike_deepseek(options):
-        why = f"it is supported only as DeepSeek has it, and this model differs in {', '.join(unlike)}"
-        reading.refuse("multi_latent_attention", why)
-    if not (switch := special_layers.indexer_switch(reading)):
+    if not special_layers.indexer_switch(reading):
         return "deepseek_v3", config
-    if not reading["q_lora_rank"]:
-        reading.refuse(switch, "the indexer needs q_lora_rank")
     return "deepseek_v32", config | special_layers.indexer_sizes(reading)
 
 
@@ -125,20 +138,17 @@ def _longcat(reading: Reading, options: dict[str, Any]) -> dict[str, Any]:
     return config | {own: options.get(option) for own, option in _LONGCATS.items()}
 
 
-def _special(reading: Reading, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    source, config, unlike = families.nearest_special(options)
-    if unlike:
-        why = f"the nearest family with such options is {source}, and this model differs in {', '.join(unlike)}"
-        reading.refuse(families.special_options(options)[0], why)
-    elif source == "glm4_moe":
-        config |= experts.deepseek_mixture(reading, options)
-    elif source == "nemotron_h":
-        config = {key: value for key, value in config.items() if key not in _NOT_NEMOTRONS}
-        reading.change("new weights", "they have the distributions of transformers' Nemotron-H")
-        has_experts = options.get("scoring_func") == "sigmoid" and options["shared_expert_intermediate_size"]
-        if set(options["hybrid_layer_pattern"]) - set("M*-E" if has_experts else "M*-"):
-            reading.refuse("hybrid_layer_pattern", "it may have M, * and -; and E with sigmoid and a shared expert")
-    return source, config
+def _special(reading: Reading, options: dict[str, Any], source: str, config: dict[str, Any]) -> dict[str, Any] | None:
+    if source == "glm4_moe":
+        return config | experts.deepseek_mixture(reading, options)
+    if source != "nemotron_h":
+        return config
+    has_experts = options.get("scoring_func") == "sigmoid" and options["shared_expert_intermediate_size"]
+    is_mindspeeds = special_layers.spec_name(reading) == "mamba"
+    if is_mindspeeds or set(options["hybrid_layer_pattern"]) - set("M*-E" if has_experts else "M*-"):
+        return None
+    reading.change("new weights", "they have the distributions of transformers' Nemotron-H")
+    return {key: value for key, value in config.items() if key not in _NOT_NEMOTRONS}
 
 
 def leave_to_source(reading: Reading) -> None:
@@ -157,6 +167,7 @@ def _options(reading: Reading) -> dict[str, Any]:
     hidden, heads, biased = reading["hidden_size"], reading["num_attention_heads"], reading["add_bias_linear"]
     activation, layers = _activation(reading), _layers(reading)
     width = reading["ffn_hidden_size"] or (8 * hidden // 3 // 64 * 64 if activation == "silu" else 4 * hidden)
+    is_gated = activation == "silu" or any(reading[key] for key in ("gated_linear_unit", "geglu", "gelu_tanh"))
     copied = {key.removeprefix(_CONFIG): value for key, value in reading.settings.items() if key.startswith(_CONFIG)}
     return {
         **copied,
@@ -168,9 +179,9 @@ def _options(reading: Reading) -> dict[str, Any]:
         "init_style": "megatron",
         "norm_type": reading.choose("normalization", {"LayerNorm": "layer_norm", "RMSNorm": "rms_norm"}),
         "norm_eps": reading["layernorm_epsilon"] or reading["norm_epsilon"],
-        "qk_norm": reading["qk_layernorm"],
+        "qk_norm": reading["qk_layernorm"] or special_layers.spec_name(reading) == "plm",
         "hidden_act": activation,
-        "gated_mlp": activation == "silu" or any(reading[key] for key in ("gated_linear_unit", "geglu", "gelu_tanh")),
+        "gated_mlp": is_gated and reading["fc_type"] != "up_down",
         "qkv_bias": biased or reading["add_qkv_bias"],
         "attention_bias": biased or reading["add_dense_bias"],
         "mlp_bias": biased,
@@ -185,9 +196,12 @@ def _layers(reading: Reading) -> int:
     if not reading["noop_layers"] or reading.overridden(f"{_CONFIG}num_hidden_layers"):
         return layers
     reading.change("noop_layers", "these layers are left out, and the others numbered without them")
-    if reading["num_experts"] and min(reading["noop_layers"]) < reading["first_k_dense_replace"]:
-        reading.differ("noop_layers", "first_k_dense_replace counts only the layers that are left")
-    return len(set(range(layers)) - set(reading["noop_layers"]))
+    left, dense = set(range(layers)) - set(reading["noop_layers"]), reading["first_k_dense_replace"]
+    periodic = ("linear_attention_freq", "interleave_sliding_window", "window_attn_skip_freq")
+    by_number = any(reading[key] for key in periodic) or plain(reading["moe_layer_freq"]) not in (1, -1)
+    if min(reading["noop_layers"]) < (len(left) if by_number else dense):
+        reading.differ("noop_layers", "each layer's kind goes by its number among those that are left")
+    return len(left)
 
 
 def _activation(reading: Reading) -> str | None:

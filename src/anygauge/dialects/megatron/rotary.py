@@ -15,6 +15,7 @@ KEYS = table(
         "position_embedding_type": into("model.overrides.position_embedding_type", str, "learned_absolute"),
         "use_rotary_position_embeddings": into("model.overrides.position_embedding_type", bool, False),
         "rotary_base": into("model.overrides.rope_theta", PositiveFloat, 10000.0),
+        "dynamic_factor": into("model.overrides.rope_theta", NonNegativeFloat, 1.0),
         "rotary_percent": into("model.overrides.partial_rotary_factor", Annotated[float, Field(gt=0, le=1)], 1.0),
         "rotary_interleaved": into("model.overrides.rope_interleave", bool, False),
         "use_glm_rope": into("model.overrides.rope_interleave", bool, False),
@@ -48,7 +49,11 @@ KEYS = table(
 )
 
 _KINDS = ("learned_absolute", "rope", "none")
-_STRETCHES = ("llama3", "yarn", "longrope")
+_STRETCHES = {"llama3": "llama3", "yarn": "yarn", "longrope": "longrope", "plm": None}  # PLM's is plain RoPE
+
+
+def has_position_table(reading: Reading) -> bool:
+    return reading["position_embedding_type"] == "learned_absolute" and not reading["use_rotary_position_embeddings"]
 
 
 def options(reading: Reading) -> dict[str, Any]:
@@ -58,15 +63,29 @@ def options(reading: Reading) -> dict[str, Any]:
         return {"position_embedding_type": kind}
     return {
         "position_embedding_type": "rope",
-        "rope_theta": reading["rotary_base"],
+        "rope_theta": _base(reading),
         "rope_scaling": _scaling(reading),
         "partial_rotary_factor": reading["partial_rotary_factor"] or reading["rotary_percent"],
         "rope_interleave": reading["rotary_interleaved"] or reading["use_glm_rope"],
     }
 
 
+def _base(reading: Reading) -> float:
+    """MindSpeed applies dynamic NTK scaling once, for seq_length."""
+    base: float = reading["rotary_base"]
+    factor, stretch = reading["dynamic_factor"], (reading["seq_length"] or 0) / reading["max_position_embeddings"]
+    if factor <= 1 or stretch <= 1:
+        reading.pass_over("it needs a factor above 1, and seq_length above max_position_embeddings", "dynamic_factor")
+        return base
+    size = reading["kv_channels"] or reading["hidden_size"] // reading["num_attention_heads"]
+    if reading["multi_latent_attention"] or size <= 2:
+        reading.refuse("dynamic_factor", "it is supported only with ordinary attention")
+        return base
+    return float(base * (factor * (stretch - 1) + 1) ** (size / (size - 2)))
+
+
 def _scaling(reading: Reading) -> dict[str, Any] | None:
-    kind = reading["rope_scaling_type"] and reading.choose("rope_scaling_type", {each: each for each in _STRETCHES})
+    kind = reading["rope_scaling_type"] and reading.choose("rope_scaling_type", _STRETCHES)
     scaling = None
     if kind != "longrope":
         reading.pass_over("it is for LongRoPE", "short_factor", "long_factor", "short_mscale", "long_mscale")

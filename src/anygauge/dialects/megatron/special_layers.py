@@ -1,5 +1,6 @@
-"""The options that `gpt` lacks, and that only one or two of our other families have."""
+"""The options that only a few of our families have."""
 
+import re
 from typing import Any
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -27,17 +28,23 @@ SWITCHES: dict[str, tuple[Any, Any]] = {
     "linear_attention_freq": (Any, None),
     "moe_shared_expert_gate": (bool, False),
     "hybrid_layer_pattern": (str, None),
+    "embedding_multiplier_scale": (PositiveFloat, 1.0),
+    "output_multiplier_scale": (PositiveFloat, None),
+    "mtp_use_repeated_layer": (bool, False),
     "moe_latent_size": (PositiveInt, None),
     "num_zero_experts": (NonNegativeInt, 0),
     "enable_mla_scale_q_lora": (bool, False),
     "enable_mla_scale_kv_lora": (bool, False),
 }
-_SIZES = {
+DELTA_NET = {
     "linear_conv_kernel_dim": 4,
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
+}
+_SIZES = DELTA_NET | {
+    "mamba_expand": None,
     "mamba_state_dim": 128,
     "mamba_head_dim": 64,
     "mamba_num_groups": 8,
@@ -63,7 +70,7 @@ KEYS = table(
     refused("an indexer that several layers share", "index_topk_pattern index_share_for_mtp_iteration"),
     refused("this kind of indexer", "indexer_qk_quant_scheme index_quant_scheme"),
     refused("this kind of indexer", "dsa_indexer_scoring_relu", True),
-    changed("the indexer's norm has an epsilon of 1e-6", "dsa_indexer_k_norm_epsilon", 1e-6),
+    changed("the indexer's norm has an epsilon of 1e-6, or in gpt the model's", "dsa_indexer_k_norm_epsilon", 1e-6),
 )
 # They say how the indexer learns, so they count even where the model comes from elsewhere.
 INDEXER_LOSS: Table = {
@@ -73,26 +80,30 @@ INDEXER_LOSS: Table = {
 }
 
 _MINDSPEED = "mindspeed_llm.tasks.models.spec."
-# These only put together what the other keys describe.
-_SPECS = (
-    "local",
-    "megatron.core.models.hybrid.hybrid_layer_specs",
-    "megatron.core.models.mamba.mamba_layer_specs",
-    *(f"{_MINDSPEED}{name}_spec" for name in ("qwen3", "deepseek", "bailing", "gemma2", "qwen3_next", "longcat")),
-)
+_MINDSPEEDS = "qwen3 deepseek bailing gemma2 grok qwen2_moe qwen3_next longcat mamba minimax plm"
+# These put together what the other keys describe, with only the differences that `options` knows.
+_SPECS = {
+    "local": "local",
+    "megatron.core.models.hybrid.hybrid_layer_specs": "hybrid",
+    "megatron.core.models.mamba.mamba_layer_specs": "hybrid",
+    **{f"{_MINDSPEED}{name}_spec": name for name in _MINDSPEEDS.split()},
+}
+_STACKS = ("hybrid_stack_spec", "mamba_stack_spec")
 
 
 def options(reading: Reading, gpt: dict[str, Any]) -> dict[str, Any]:
-    spec, layers = (reading["spec"] or ["local"])[0], gpt["num_hidden_layers"]
-    if spec not in _SPECS:
+    spec, layers = spec_name(reading), gpt["num_hidden_layers"]
+    if spec is None or (spec == "hybrid" and reading["spec"][-1] not in _STACKS):
         reading.refuse("spec", "layers from a Python module are not supported")
     found = {name: reading[name] for name in (*SWITCHES, *_SIZES)}
-    if spec != f"{_MINDSPEED}gemma2_spec":
-        reading.pass_over("only the layers of gemma2_spec read it", "post_norm", "interleave_sliding_window")
+    if spec not in ("gemma2", "grok"):
+        reading.pass_over(
+            "only the layers of gemma2_spec and grok_spec read it", "post_norm", "interleave_sliding_window"
+        )
         found |= {"post_norm": False, "interleave_sliding_window": None}
     if reading["experimental_attention_variant"]:
         reading.choose("experimental_attention_variant", {"dsa": True, "gated_delta_net": True})
-    if spec == f"{_MINDSPEED}qwen3_next_spec":
+    if spec == "qwen3_next":
         found["attention_output_gate"] = True
     elif reading["experimental_attention_variant"] != "gated_delta_net":
         reading.pass_over("no layer has linear attention", "linear_attention_freq")
@@ -103,15 +114,35 @@ def options(reading: Reading, gpt: dict[str, Any]) -> dict[str, Any]:
             found[key] = [kind if (layer + 1) % every else "full_attention" for layer in range(layers)]
         else:
             found[key] = [kind if on else "full_attention" for on in listed(reading, key, layers)] if every else None
+    expansion = found["mamba_expand"] or (1 if spec == "mamba" else 2)
     return found | {
-        "hybrid_layer_pattern": hybrid_pattern(reading),
-        "mamba_num_heads": found["mamba_num_heads"] or 2 * gpt["hidden_size"] // found["mamba_head_dim"],
+        "hybrid_layer_pattern": hybrid_pattern(reading) or ("M" * layers if spec in ("hybrid", "mamba") else None),
+        "mamba_num_heads": found["mamba_num_heads"] or expansion * gpt["hidden_size"] // found["mamba_head_dim"],
+        "qk_norm_all_heads": spec == "minimax" and gpt["qk_norm"],
+        **_predictors(reading),
         "query_scale": found["query_pre_attn_scalar"] or gpt["head_dim"],
     }
 
 
-def is_longcat(reading: Reading) -> bool:
-    return (reading["spec"] or [""])[0] == f"{_MINDSPEED}longcat_spec"
+def spec_name(reading: Reading) -> str | None:
+    return _SPECS.get((reading["spec"] or ["local"])[0])
+
+
+def is_mindspeeds(reading: Reading) -> bool:
+    """As far as a job shows it."""
+    return (reading["spec"] or [""])[0].startswith(_MINDSPEED) or reading["tokenizer_type"] == "PretrainedFromHF"
+
+
+def _predictors(reading: Reading) -> dict[str, Any]:
+    """A hybrid's pattern has them after its slashes, and then decides their number."""
+    patterns = (reading["hybrid_layer_pattern"] or "").split("/")[1:]
+    if len(set(patterns)) > 1 or (patterns and not re.fullmatch(r"[MG*][E-]?|[E-]", patterns[0])):
+        reading.refuse("hybrid_layer_pattern", "the parts after slashes must be alike: a mixer, an MLP, or one of each")
+    if reading["hybrid_layer_pattern"]:
+        reading.replace("mtp_num_layers", len(patterns))
+    layers = reading["mtp_num_layers"]
+    shared = layers > 1 and reading["mtp_use_repeated_layer"]
+    return {"mtp_num_layers": layers, "mtp_layer_pattern": next(iter(patterns), None), "mtp_use_repeated_layer": shared}
 
 
 def hybrid_pattern(reading: Reading) -> str | None:
@@ -140,5 +171,5 @@ def translate_indexer_loss(reading: Reading) -> None:
     elif not on_selected and (reading["seq_length"] or 0) > reading["index_topk"]:
         reading.refuse("dsa_indexer_use_sparse_loss", "the indexer learns only from the selected keys. Set it")
     elif reading[key] != 1:
-        reading.change(key, "the weight is 1. No other loss reaches the indexer, so that shows only in clipping")
+        reading.differ(key, "the weight is 1. No other loss reaches the indexer, so that shows only in clipping")
     return None

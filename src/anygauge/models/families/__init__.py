@@ -8,8 +8,8 @@ from anygauge.models.families.family import Family
 from anygauge.models.families.gemma import Gemma2, Gemma3
 from anygauge.models.families.gemma4 import Gemma4, Gemma4Unified
 from anygauge.models.families.glm import Glm, Glm4, Glm4Moe
-from anygauge.models.families.gpt import Gpt
 from anygauge.models.families.gpt_oss import GptOss
+from anygauge.models.families.gpt_variants import GptVariants
 from anygauge.models.families.granite import Granite, GraniteHybrid
 from anygauge.models.families.llama import Llama
 from anygauge.models.families.longcat import LongcatFlash
@@ -33,7 +33,7 @@ FIRST_FAMILIES: dict[str, type[Family]] = {
     "deepseek_v3": DeepSeekV3,
     "deepseek_v32": DeepSeekV32,
     "kimi_k2": DeepSeekV3,
-    "gpt": Gpt,
+    "gpt": GptVariants,
     "mamba2": Mamba2,
 }
 

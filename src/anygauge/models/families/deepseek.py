@@ -36,12 +36,16 @@ class DeepSeekMixture(Transformer):
     norm_topk_prob: bool = True
     routed_scaling_factor: PositiveFloat = 2.5
     num_nextn_predict_layers: NonNegativeInt = 1
+    mtp_from_stream: bool = False  # our own key
 
     @classmethod
     def standard_config(cls, published: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
         config = super().standard_config(published, overrides)
         config.setdefault("num_nextn_predict_layers", config.pop("num_mtp_layers", 1))
         return config
+
+    def architecture(self) -> ModelConfig:
+        return replace(super().architecture(), predicts_from_stream=self.mtp_from_stream)
 
     def feed_forward(self, layer: int) -> SublayerConfig:
         if not self._routes(layer):

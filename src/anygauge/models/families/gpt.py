@@ -99,9 +99,12 @@ class Gpt(PartialRotary):
         )
 
     def feed_forward(self, layer: int) -> SublayerConfig:
-        every, shared = self.moe_layer_freq, self.shared_expert_intermediate_size
-        if not self.num_experts or not (every[layer] if isinstance(every, list) else layer % every == 0):
-            return self._dense_mlp
+        every = self.moe_layer_freq
+        is_routed = self.num_experts and (every[layer] if isinstance(every, list) else layer % every == 0)
+        return self.mixture() if is_routed else self._dense_mlp
+
+    def mixture(self) -> MoEConfig:
+        shared = self.shared_expert_intermediate_size
         choice = (self.num_experts, self.num_experts_per_tok, self.scoring_func, self.norm_topk_prob)
         routing = Routing(
             *choice, self.routed_scaling_factor, has_bias=self.expert_bias, has_logit_bias=self.router_bias

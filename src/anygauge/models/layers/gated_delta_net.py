@@ -140,8 +140,11 @@ class GatedDeltaNet(PlacedModule):
         else:
             gate, inputs = projected.split([held.convolved[2], sum(held.sections)], 1)
         del projected
-        y, gain = self._mix(inputs, context), self.norm.repeat(held.value_heads)
-        return self.output(gated_norm(y, gate, gain, held.value_heads, self.eps, gate_last=True))
+        return self.output(self.gated(self._mix(inputs, context), gate))
+
+    def gated(self, y: Tensor, gate: Tensor) -> Tensor:
+        heads = self.held.value_heads
+        return gated_norm(y, gate, self.norm.repeat(heads), heads, self.eps, gate_last=True)
 
     def cases(self) -> list[Case]:
         held, ranks, width = self.held, self.mesh.context.size, self.held.convolved[2]

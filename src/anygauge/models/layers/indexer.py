@@ -13,14 +13,13 @@ from anygauge.models.config import ModelConfig
 from anygauge.models.layers.pieces import ONES, ZEROS, copied
 from anygauge.parallel.placement import Piece, PlacedModule
 
-_NORM_EPS = 1e-6
-
 
 @dataclass(frozen=True)
 class IndexerConfig:
     heads: int
     head_size: int
     keys: int  # that each query keeps
+    norm_eps: float = 1e-6
 
 
 class Indexer(PlacedModule):
@@ -52,6 +51,7 @@ class Indexer(PlacedModule):
         heads, size = self.sizes.heads, self.sizes.head_size
         q = linear(latent_query.detach(), self.q_weight, None).unflatten(1, (heads, size))
         keys, weights = linear(x.detach(), self.key_weight, None).to(torch.float32).split([size, heads], 1)
-        keys = layer_norm(keys, (size,), self.norm_weight.float(), self.norm_bias.float(), _NORM_EPS).to(x.dtype)
+        gain, bias = self.norm_weight.float(), self.norm_bias.float()
+        keys = layer_norm(keys, (size,), gain, bias, self.sizes.norm_eps).to(x.dtype)
         q, keys = (rotate(each, cos, sin) for each in (q, keys[:, None]))
         return Index(q, keys[:, 0], weights * (heads * size) ** -0.5)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from anygauge.kernels.attention import key_blocks
+from anygauge.kernels.attention.dense import dropout_bytes
 from anygauge.kernels.attention.indexer import Teacher, indexer_loss, select_keys
 from anygauge.kernels.attention.key_blocks import Reach
 from anygauge.kernels.attention.options import AttentionOptions
@@ -23,13 +24,13 @@ from anygauge.kernels.cases.dense import RopeCase
 from anygauge.kernels.linear.projection import Rebuild
 from anygauge.kernels.operands import Index
 from anygauge.kernels.rope import rotate
-from anygauge.models.config import InitStyle, ModelConfig, NormConfig, SublayerConfig, pairs_seen
+from anygauge.models.config import InitStyle, ModelConfig, NormConfig, NormType, SublayerConfig, pairs_seen
 from anygauge.models.kv_cache import GrowingCache, KVCache
 from anygauge.models.layers.context import Context
 from anygauge.models.layers.costs import Exchange, Footprint, Setting
 from anygauge.models.layers.indexer import Indexer, IndexerConfig
 from anygauge.models.layers.mla_costs import MLACosts, MLASizes
-from anygauge.models.layers.norms import build_norm
+from anygauge.models.layers.norms import NoNorm, build_norm
 from anygauge.models.layers.pieces import Uncut
 from anygauge.models.layers.projection import Projection
 from anygauge.models.layers.rotary import Rotary
@@ -52,6 +53,9 @@ class MLAConfig(SublayerConfig):
     indexer: IndexerConfig | None = None
     name: str = "self_attn"
     norm_eps: float = 1e-6
+    norm_type: NormType | None = "rms_norm"  # of the two latents
+    output_bias: bool = False
+    dropout: float = 0.0  # of dense attention
 
     rebuilt_for = "down"
 
@@ -62,6 +66,15 @@ class MLAConfig(SublayerConfig):
     @property
     def head_size(self) -> int:
         return self.plain_size + self.rotary_size
+
+    @property
+    def drops_out(self) -> bool:
+        return self.dropout > 0
+
+    def latent_norm(self, parent: str, name: str, width: int) -> nn.Module:
+        if self.norm_type is None:
+            return NoNorm()
+        return build_norm(parent, NormConfig(name, self.norm_eps, self.norm_type), width, partial_gradient=True)
 
     def build(self, layer: str, config: ModelConfig, mesh: Mesh) -> nn.Module:
         return MLA(layer, self, config, mesh)
@@ -86,13 +99,18 @@ class MLAConfig(SublayerConfig):
     def broken_rule(self, layout: Layout) -> str | None:
         if self.heads % (layout.tensor * layout.ulysses):
             return f"tensor x ulysses ({layout.tensor * layout.ulysses}) must divide the model's {self.heads} heads"
+        if self.dropout and layout.ring > 1:
+            return f"ring ({layout.ring}) has no attention dropout, and needs model.overrides.attention_dropout=0"
         return None
 
     def depth_scaled(self, style: InitStyle) -> tuple[str, ...]:
         return ("o_proj",)
 
     def footprint(self, setting: Setting) -> Footprint:
-        return self._costs(setting).footprint()
+        (kept, passing), heads = self._costs(setting).footprint(), self.heads // setting.layout.tensor
+        return Footprint(
+            kept, passing + self.drops_out * dropout_bytes(setting.kernels.stand_in, heads, setting.tokens)
+        )
 
     def exchanges(self, setting: Setting) -> list[Exchange]:
         return self._costs(setting).exchanges()
@@ -113,14 +131,13 @@ class MLA(nn.Module):
         first: dict[str, tuple[int, ...]] = {"q_proj": (queries,)}
         if sizes.query_rank:
             first = {"q_a_proj": (Uncut(sizes.query_rank),)}
-            self.q_norm = build_norm(
-                name, NormConfig("q_a_layernorm", sizes.norm_eps), sizes.query_rank, partial_gradient=True
-            )
+            self.q_norm = sizes.latent_norm(name, "q_a_layernorm", sizes.query_rank)
             self.q_up = projection(sizes.query_rank, {"q_b_proj": (queries,)})
         self.down = projection(config.hidden, first | {"kv_a_proj_with_mqa": (Uncut(sizes.rank + sizes.rotary_size),)})
-        self.kv_norm = build_norm(name, NormConfig("kv_a_layernorm", sizes.norm_eps), sizes.rank, partial_gradient=True)
+        self.kv_norm = sizes.latent_norm(name, "kv_a_layernorm", sizes.rank)
         self.kv_up = projection(sizes.rank, {"kv_b_proj": (sizes.heads * (sizes.plain_size + sizes.value_size),)})
-        self.output = projection(sizes.heads * sizes.value_size, {"o_proj": (config.hidden,)}, splits_input=True)
+        mixed = sizes.heads * sizes.value_size
+        self.output = projection(mixed, {"o_proj": (config.hidden,)}, bias=sizes.output_bias, splits_input=True)
         self.indexer = None
         if sizes.indexer and sizes.query_rank:
             self.indexer = Indexer(f"{name}.indexer", sizes.indexer, sizes.query_rank, config)
@@ -224,7 +241,8 @@ class MLA(nn.Module):
         sizes, pack = self.sizes, context.pack
         k, v = self.kv_up(latent).unflatten(1, (self.heads, -1)).split([sizes.plain_size, sizes.value_size], 2)
         k = torch.cat((k, rotary_key.expand(-1, self.heads, -1)), 2)
-        return context_attention(q, k, v, pack.offsets, pack.lengths, self.options, self.mesh).flatten(1)
+        dropout = sizes.dropout if self.training else 0.0
+        return context_attention(q, k, v, pack.offsets, pack.lengths, self.options, self.mesh, dropout).flatten(1)
 
 
 def _stretches(x: Tensor) -> list[tuple[slice, Tensor]]:

@@ -16,7 +16,9 @@ def styled_init(name: str, config: ModelConfig) -> Init:
         index, style = int(in_layer[1]), config.init_style
         layer = (*config.layers, *config.predictors)[index]
         if style != "transformers" and any(in_layer[2] in each.config.depth_scaled(style) for each in layer):
-            return _for_depth(config.init, config.depth if style == "megatron" else index + 1)
+            # Megatron counts two sublayers to a layer, or one in a hybrid.
+            depth = config.depth * min(2, len(config.layers[0])) / 2
+            return _for_depth(config.init, depth if style == "megatron" else index + 1)
     if config.init_style != "torchtitan":
         return config.init
     # Only this cut is within reach: the others are at +-2, a hundred deviations out.
@@ -25,5 +27,5 @@ def styled_init(name: str, config: ModelConfig) -> Init:
     return Init("normal", 1.0) if name == f"{config.names.embedding}.weight" else config.init
 
 
-def _for_depth(init: Init, layers: int) -> Init:
+def _for_depth(init: Init, layers: float) -> Init:
     return replace(init, scale=init.scale / (2 * layers) ** 0.5)

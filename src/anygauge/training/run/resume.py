@@ -100,12 +100,19 @@ def with_recorded_choices(job: Job, earlier: Record) -> Job:
 
 
 def _without_later_readings(job: Job, earlier: Job) -> None:
-    """The first release had no keys for these, so it read another trainer's job without them."""
+    """The first release read another trainer's job without these."""
     for key in ("loss_group_size", "balance_across_documents", "mindspeed_seq_aux_weight"):
         setattr(job.train, key, getattr(earlier.train, key))
     job.data.attention_span = earlier.data.attention_span
-    if "latent_norm_eps" not in earlier.model.overrides:
-        job.model.overrides.pop("latent_norm_eps", None)
+    for key in {"latent_norm_eps", "mtp_from_stream"} - earlier.model.overrides.keys():
+        job.model.overrides.pop(key, None)
+    config = job.model.overrides
+    if (
+        config.get("scoring_func", "softmax") == "softmax"
+        and "num_experts_per_tok" in config
+        and job.train.balance_bias_rate == 0
+    ):
+        job.train.balance_bias_rate = earlier.train.balance_bias_rate  # it moved a bias that Megatron does not read
 
 
 def changes(earlier: Record, now: Record) -> list[str]:
