@@ -1,6 +1,6 @@
 """Counts the jobs in other projects' checkouts that `anygauge convert` takes with no options, and why the rest fail.
 
-    python benchmarks/coverage.py CHECKOUT ... [--list]
+    python benchmarks/coverage.py CHECKOUT ... [--papers CHECKOUT ... --histories GIT_FOLDER ...] [--list]
 
 Nothing in a checkout is run, and the network is not used. What a file is follows from the rules below, and not from
 anygauge's own opinion of it. Each of these is one job, whatever it trains:
@@ -16,6 +16,9 @@ anygauge's own opinion of it. Each of these is one job, whatever it trains:
 
 A script counts once, by its first such command, and copies of a job in one checkout count once. A script is left out,
 and counted as `unread`, if all that is wrong is a value that comes from its arguments or from a command's output.
+Papers' checkouts are counted apart. Many hold a copy of their trainer, so a job of theirs is left out if one of the
+histories, which are the trainers' own, has ever had its file.
+
 A job that is taken, but with other tokens, batch, rates, trained modules or loss, `differs`. The share is of the jobs
 that convert and mean the same run. The exit status is 1 if a job crashed.
 """
@@ -23,8 +26,10 @@ that convert and mean the same run. The exit status is 1 if a job crashed.
 import argparse
 import ast
 import contextlib
+import hashlib
 import os
 import re
+import subprocess
 import sys
 import tomllib
 import traceback
@@ -58,13 +63,24 @@ class Found(NamedTuple):
     dialect: str | None = None
 
 
-def jobs_in(checkout: Path) -> Iterator[Found]:
+def files_ever_in(git_folder: Path) -> set[str]:
+    """By the hashes of their content."""
+    command = ["git", "--git-dir", str(git_folder), "cat-file", "--batch-all-objects", "--batch-check=%(objectname)"]
+    return set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+
+
+def _git_hash(content: bytes) -> str:
+    content = content.replace(b"\r\n", b"\n")
+    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+
+
+def jobs_in(checkout: Path, copies: set[str]) -> Iterator[Found]:
     readers = {".sh": _script, ".slurm": _script, ".sbatch": _script, ".yaml": _yaml, ".yml": _yaml, ".toml": _toml}
     seen = set()
     for path in sorted(checkout.rglob("*")):
         reader = _registry if path.name == "config_registry.py" else readers.get(path.suffix)
         for job in reader(path) if reader and path.is_file() else ():
-            if (content := job.flags or path.read_bytes()) not in seen:
+            if (content := job.flags or path.read_bytes()) not in seen and _git_hash(path.read_bytes()) not in copies:
                 seen.add(content)
                 yield job
 
@@ -155,31 +171,36 @@ def _reason(line: str) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checkouts", nargs="+", type=Path)
+    parser.add_argument("--papers", nargs="+", type=Path, default=[], help="checkouts of papers' repositories")
+    parser.add_argument("--histories", nargs="+", type=Path, default=[], help="the trainers' .git folders")
     parser.add_argument("--list", action="store_true", help="print every job's verdict, with all of its reasons")
     parser.add_argument("--reasons", type=int, default=10, help="how many to print for each format")
     options = parser.parse_args()
-    if absent := [each for each in options.checkouts if not each.is_dir()]:
+    if absent := [each for each in (*options.checkouts, *options.papers, *options.histories) if not each.is_dir()]:
         parser.error(f"{absent[0]} is not a folder")
     os.environ["HF_HUB_OFFLINE"] = "1"
     counts, reasons = defaultdict(Counter), defaultdict(Counter)
-    for checkout in [each.resolve() for each in options.checkouts]:
+    copies = set().union(*map(files_ever_in, options.histories))
+    checkouts = {each.resolve(): each in options.papers for each in (*options.checkouts, *options.papers)}
+    for checkout, is_paper in checkouts.items():
         with contextlib.chdir(checkout):  # jobs name their side files from there
-            for job in jobs_in(Path()):
+            for job in jobs_in(Path(), copies if is_paper else set()):
                 verdict, lines = judged(job)
-                for row in ((job.format, checkout.name), (job.format, "~all"), ("~all", "~all")):
+                kind, group = (f"{job.format}, papers", "~papers") if is_paper else (job.format, "~examples")
+                for row in ((kind, checkout.name), (kind, "~all"), ("~all", group), ("~all", "~~all")):
                     counts[row][verdict] += 1
-                reasons[job.format, verdict].update(set(map(_reason, lines)))
+                reasons[kind, verdict].update(set(map(_reason, lines)))
                 if options.list or verdict == "crashed":
                     print("\n    ".join([f"{verdict} {checkout.name}/{job.name}", *lines]))
-    print(f"\n{'':56}{'share':>6}", *(f"{name:>9}" for name in VERDICTS))
+    print(f"\n{'':72}{'share':>6}", *(f"{name:>9}" for name in VERDICTS))
     for (kind, checkout), count in sorted(counts.items()):
         share = count["converts"] / max(count.total() - count["unread"], 1)
-        print(f"{kind.strip('~'):20}{checkout.strip('~'):36}{share:6.0%}", *(f"{count[name]:9}" for name in VERDICTS))
+        print(f"{kind.strip('~'):27}{checkout.strip('~'):45}{share:6.0%}", *(f"{count[name]:9}" for name in VERDICTS))
     for (kind, verdict), count in sorted(reasons.items()):
         if verdict in _HEADINGS and options.reasons:
             print(f"\n{kind}: {_HEADINGS[verdict]}")
             print("\n".join(f"{jobs:5}  {reason}" for reason, jobs in count.most_common(options.reasons)))
-    return int(counts["~all", "~all"]["crashed"] > 0)
+    return int(counts["~all", "~~all"]["crashed"] > 0)
 
 
 if __name__ == "__main__":
