@@ -7,15 +7,21 @@ from pathlib import Path
 import pytest
 import sentencepiece
 import support
+import torch
+import trl
 import yaml
 from support import command, series
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, get_cosine_schedule_with_warmup
 
 import anygauge
+from anygauge.optim.schedule import learning_rate
+from anygauge.training.reporting.reporter import Reporter
+from anygauge.training.run.inputs import gather_inputs
 
 pytestmark = pytest.mark.usefixtures("fp32_cpu")
 
 ALPACA = {"path": "rows.jsonl", "type": "alpaca"}
+QWEN3 = Path(trl.__file__).with_name("chat_templates").joinpath("qwen3.jinja").read_text()
 LORA = {"adapter": "lora", "lora_r": 4, "lora_alpha": 8, "lora_target_linear": True}
 
 
@@ -82,6 +88,7 @@ def test_a_named_template_trains_each_answer_and_its_end_token(model_folder):
     [
         ("gemma3", ["<end_of_turn>"], "<start_of_turn>user\ns\n\nq<end_of_turn>\n<start_of_turn>model\n"),
         ("phi_3", ["<|end|>"], "<|system|>\ns<|end|>\n<|user|>\nq <|end|>\n<|assistant|>\n"),
+        ("gemma4", ["<turn|>"], "<|turn>system\ns<turn|>\n<|turn>user\nq<turn|>\n<|turn>model\n"),
         ("llama3", ["<|eot_id|>"], "(system)\n\ns<|eot_id|>(user)\n\nq<|eot_id|>(assistant)\n\n"),
     ],
     ids=lambda value: str(value)[:6],
@@ -93,10 +100,62 @@ def test_the_other_named_templates(model_folder, name, markers, prompt):
     tokenizer.add_tokens(markers, special_tokens=True)
     tokenizer.save_pretrained("words")
     keys = {"base_model": str(model_folder()), "tokenizer_config": "words", "chat_template": name}
-    ((ids, trained),) = dumped(**keys, datasets=[ALPACA | {"type": "chat_template"}])
+    keys["datasets"] = [ALPACA | {"type": "chat_template"}]
+    assert "may not learn to stop" in command("prepare", write_job(**keys)).output
+    assert [tokenizer.decode(trained) for _, trained in dumped(**keys)] == ["a"]
+    ((ids, trained),) = dumped(**keys, eot_tokens=markers)
     prompt = prompt.replace("(", "<|start_header_id|>").replace(")", "<|end_header_id|>")
     assert tokenizer.decode(ids).removesuffix("\n") == f"<|endoftext|>{prompt}a{markers[0]}"
     assert tokenizer.decode(trained) == f"a{markers[0]}"
+
+
+def test_a_chat_stays_one_row_and_labels_that_slip_are_warned_of(model_folder):
+    turns = ["red", "blue", "stone", "<think>\nkept\n</think>\n\nriver"]
+    chat = [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(turns)]
+    support.write_rows(Path("rows.jsonl"), [{"messages": chat}])
+    tokenizer = AutoTokenizer.from_pretrained(model_folder())
+    keys = {"base_model": str(model_folder()), "datasets": [ALPACA | {"type": "chat_template"}]}
+    ((ids, trained),) = dumped(**keys, chat_template="qwen3")
+    assert tokenizer.decode(ids) == tokenizer.apply_chat_template(chat, chat_template=QWEN3, tokenize=False)
+    assert tokenizer.decode(trained) == "blue<|im_end|>kept\n</think>\n\nriver<|im_end|>"
+    assert "wrong tokens" not in command("prepare", "job.yml").output
+    support.write_rows(Path("rows.jsonl"), [{"messages": chat[2:] * 2}])
+    assert "wrong tokens" in command("prepare", "job.yml").output
+
+
+@pytest.mark.parametrize(
+    ("keys", "steps", "warmup"),
+    [
+        ({"num_epochs": 3, "warmup_ratio": 0.1}, 152, 15),  # 101 rows are 50.5 steps
+        ({"warmup_ratio": 0.03}, 51, 2),
+        ({"warmup_ratio": 0.5, "warmup_steps": 0}, 51, 0),
+        ({"num_epochs": 100}, 5050, 100),
+        ({"num_epochs": 2.5, "warmup_ratio": 0.1, "sample_packing": True, "sequence_len": 3}, 125, 12),
+    ],
+)
+def test_steps_and_the_warm_up_are_rounded_its_way(model_folder, keys, steps, warmup):
+    support.write_rows(Path("rows.jsonl"), [{"text": "red"}] * 101)
+    job = job_with(base_model=str(model_folder()), datasets=[ALPACA | {"type": "completion"}], **keys)
+    assert gather_inputs(job, Reporter()).steps == steps
+    theirs = get_cosine_schedule_with_warmup(torch.optim.SGD([torch.zeros(1)], 1), warmup, steps).lr_lambdas[0]
+    rates = [learning_rate(job.schedule, 1, step + 1, steps) for step in range(steps)]
+    assert rates == pytest.approx(list(map(theirs, range(steps))))
+
+
+def test_a_micro_batch_is_one_pack_where_the_kernel_allows_and_each_rank_weighs_the_same():
+    keys = {"sample_packing": True, "micro_batch_size": 4, "gradient_accumulation_steps": 3}
+    jobs = [job_with("launch.procs=2", **keys, **more) for more in ({"flash_attention": True}, {})]
+    steps = [(job.data.pack_factor, job.train.batch_size, job.train.loss_group_size) for job in jobs]
+    assert steps == [(4, 6, 3), (1, 24, 12)] and job_with(**keys).train.loss_group_size is None
+
+
+def test_what_makes_it_another_run_is_marked():
+    def marked(**keys):
+        return [each.partition("=")[0] for each in job_with(**keys).origin.changes if "ANOTHER RUN" in each]
+
+    assert marked(val_set_size=0.1, warmup_ratio=0.1, optimizer="adamw_8bit", sample_packing=True) == []
+    assert marked(val_set_size=0.1, shuffle_merged_datasets=False) == ["val_set_size"]
+    assert marked(datasets=[ALPACA | {"type": "sharegpt", "conversation": "llama3"}]) == ["datasets[0]: type"]
 
 
 def test_a_job_trains_resumes_and_saves_its_end_token(model_folder):

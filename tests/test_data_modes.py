@@ -12,7 +12,8 @@ import support
 
 import anygauge
 from anygauge import InputError
-from anygauge.data.datasets.packs import knapsacks
+from anygauge.data.datasets.packs import first_fits, knapsacks
+from anygauge.models.pack import UNTRAINED
 from anygauge.training.reporting.reporter import Reporter
 from anygauge.training.run.inputs import gather_inputs
 
@@ -190,3 +191,67 @@ def test_a_compression_bomb_is_refused_before_any_row_is_read(make_job, tmp_path
     (path := tmp_path / "bomb.json.gz").write_bytes(gzip.compress(b"[}" * 10**6))
     with pytest.raises(InputError, match="over 200 times its size"):
         inputs_of(make_job(f"data.train={path}", f"data.mode={mode}"))
+
+
+def test_first_fit_closes_every_pack_when_a_row_fits_in_none():
+    lengths = [6, 7, 3, 3, 5, 4, 2]
+    assert list(first_fits(lengths, 10, bins=1)) == [[0], [1, 2], [3, 4], [5, 6]]
+    assert list(first_fits(lengths, 10, bins=2)) == [[0, 2], [1, 3], [4, 5], [6]]
+    assert list(first_fits([6, 7, 5, 4, 3], 10, bins=99)) == [[0, 3], [1, 4], [2]]
+
+
+def test_a_larger_pack_holds_the_same_rows_and_gives_the_same_step(make_job, written):
+    keys = f"data.train={written(ROWS)}", "data.seq_len=40", "data.attend_across_documents=false", "train.steps=2"
+    rows = make_job(*keys, "train.batch_size=12")
+    packs = make_job(*keys, "train.batch_size=3", "data.mode=packs", "data.pack_factor=4", "data.pack_bins=4")
+    train = inputs_of(packs).datasets.train
+    assert train.longest_sequence <= 40 < train.longest <= 160 and len(train) <= 3
+    packs.output += "-packs"
+    one, other = (support.series(anygauge.train(job, quiet=True).output, "grad_norm") for job in (rows, packs))
+    assert [value for _, value in one] == pytest.approx([value for _, value in other], rel=1e-4)
+
+
+def test_joined_documents_are_shifted_first_and_cut_as_torchtitan_cuts_them(make_job, tmp_path):
+    rng = random.Random(0)
+    shards = [[[rng.randrange(300) for _ in range(rng.choice([1, 2, 5, 6, 7, 30]))] for _ in range(12)] for _ in "ab"]
+    for number, shard in enumerate(shards):
+        support.write_documents(tmp_path / f"part{number}", shard)
+    keys = f"data.train={tmp_path}/part*.idx", "data.mode=joined", "data.seq_len=5", "data.pack_factor=3"
+    train = inputs_of(job := make_job(*keys)).datasets.train
+    places = [
+        (*pair, place % 5 == 0)
+        for document in itertools.chain(*shards)
+        for place, pair in enumerate(itertools.pairwise(document))
+    ]
+    found = [
+        (token, target, place == 0)
+        for index in range(len(train))
+        for each in train.segments(index)
+        for place, (token, target) in enumerate(zip(each.inputs, each.targets, strict=True))
+    ]
+    expected = [(*pair, starts or place % 15 == 0) for place, (*pair, starts) in enumerate(places)]
+    assert found == expected[: len(places) // 15 * 15] and UNTRAINED not in [target for _, target, _ in found]
+    assert train.trained_tokens(np.arange(len(train))) == train.tokens == len(found)
+    assert anygauge.train(job, quiet=True).steps
+    mock = inputs_of(make_job(*keys, "data.train=mock")).datasets.train
+    assert sum(len(each.inputs) for each in mock.segments(7)) == 15
+
+
+def test_a_sample_is_drawn_from_all_of_its_source_before_the_split(make_job, written):
+    def drawn(sample, *more):
+        datasets = inputs_of(make_job(f"data.train={{source: {written(ROWS)}, sample: {sample}}}", *more)).datasets
+        return sorted(row for each in datasets.all for row in each.selection.tolist())
+
+    assert len(set(drawn(5))) == 5 and drawn(5) != list(range(5)) and drawn(5) != drawn(5, "train.seed=1")
+    assert drawn(0.5) == drawn(6) == drawn(6, "data.val_size=2") and drawn(24) == sorted([*range(12)] * 2)
+    with pytest.raises(InputError, match=r"Only the rows of data\.train"):
+        drawn(5, f"data.val={{source: {written(ROWS)}, sample: 2}}")
+
+
+def test_an_epochs_short_step_can_be_left_out(make_job, written):
+    def order(batch):
+        return inputs_of(make_job(f"data.train={written(ROWS)}", f"train.batch_size={batch}", "data.drop_last=1")).order
+
+    assert [len(order(5).at(step)) for step in range(1, 6)] == [5] * 5 and len(order(20).at(2)) == 12
+    assert (order(5).steps_for(3), order(5).examples_after(5)) == (6, 25)
+    assert order(5).left_after(3)[0].at(np.arange(5)).tolist() == order(5).at(4).tolist()

@@ -138,11 +138,11 @@ def test_convert_accounts_for_every_key_and_its_yaml_is_the_same_job(tmp_path):
 
 
 def test_a_change_that_makes_it_another_run_is_marked_and_comes_last(tmp_path):
-    job = load(tmp_path, yaml.safe_dump(JOB | {"dataloader_drop_last": True, "push_to_hub": True}), "job.yaml")
+    job = load(tmp_path, yaml.safe_dump(JOB | {"group_by_length": True, "push_to_hub": True}), "job.yaml")
     *harmless, last = job.origin.changes
-    assert last.startswith("dataloader_drop_last=true: ANOTHER RUN: ") and "ANOTHER RUN" not in "".join(harmless)
+    assert last.startswith("group_by_length=true: ANOTHER RUN: ") and "ANOTHER RUN" not in "".join(harmless)
     assert command("convert", "job.yaml").stderr.splitlines()[-1] == f"changed    {last}"
-    assert "ANOTHER RUN" not in command("convert", "job.yaml", "dataloader_drop_last=false").stderr
+    assert "ANOTHER RUN" not in command("convert", "job.yaml", "group_by_length=false").stderr
 
 
 def test_a_longer_run_goes_on_although_its_schedule_was_worked_out_from_its_length(model_folder, tmp_path):

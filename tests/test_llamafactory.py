@@ -206,7 +206,8 @@ def test_deepspeeds_own_optimizer_and_scheduler():
     assert (job.schedule.shape, job.schedule.warmup_steps) == ("linear", 5)
     assert job_with(deepspeed=config, lr_scheduler_type="warmup_stable_decay").schedule.decay_steps is None
     assert [each for each in job.origin.changes if "DeepSpeed takes" in each] == [
-        "weight_decay=0.1: it is applied, where DeepSpeed takes 0 as its file has no optimizer.params.weight_decay"
+        "weight_decay=0.1: ANOTHER RUN: it is applied, where DeepSpeed takes 0 as its file has no "
+        "optimizer.params.weight_decay"
     ]
 
 

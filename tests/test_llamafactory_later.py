@@ -10,6 +10,7 @@ import yaml
 from test_chats import CONVERSATION, template_in
 from test_llamafactory import job_with, project, write_info  # noqa: F401
 from test_templates import encode
+from transformers import AutoTokenizer
 
 import anygauge
 from anygauge.data.formats.conversation import Message
@@ -109,6 +110,22 @@ def test_a_v1_file(model_folder):
     assert job == anygauge.load_job("v1.yaml", dialect="llamafactory")
     assert (job.lora.rank, job.lora.alpha, job.lora.dropout, job.optimizer.weight_decay) == (4, 16, 0.05, 0.01)
     assert support.series(anygauge.train(job, quiet=True).output, "lr") == [(1, 1e-4), (2, 1e-4), (3, 1e-4)]
+
+
+def test_v1_trains_each_answer_by_itself_and_all_that_follows_its_prompt(model_folder):
+    chat = [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(support.WORDS[:4])]
+    support.write_rows(Path("rows.jsonl"), [{"messages": chat}, {"instruction": "a", "input": "b", "output": "c"}])
+    Path("v1.yaml").write_text(yaml.safe_dump({"model": str(model_folder()), "train_dataset": "rows.jsonl"}))
+    assert support.command("prepare", "v1.yaml", "--dump", "dump").exit_code == 0
+    tokenizer, expected = AutoTokenizer.from_pretrained(model_folder()), []
+    for each in (chat[:2], chat, [{"role": "user", "content": "ab"}, {"role": "assistant", "content": "c"}]):
+        ids = tokenizer.apply_chat_template(each, return_dict=False)
+        prompt = len(tokenizer.apply_chat_template(each[:-1], add_generation_prompt=True, return_dict=False))
+        expected.append({"ids": ids, "trained": [place >= prompt for place in range(len(ids))]})
+    assert list(map(json.loads, Path("dump").read_text().splitlines())) == expected
+    words = ["batching_strategy=dynamic_padding_free", "micro_batch_size=4", "global_batch_size=8"]
+    job = anygauge.load_job("v1.yaml", words)
+    assert (job.data.example_len, job.data.pack_bins, job.train.batch_size) == (4 * 2048, 1, 2)
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """torchtitan's Python configs: the named ones, and a user's file, which is read and never run."""
 
 import shlex
+from fnmatch import fnmatchcase
 
 import pytest
 import support
@@ -9,6 +10,8 @@ import anygauge
 from anygauge import InputError, load_job
 from anygauge.dialects.torchtitan.named_configs import NAMED
 from anygauge.models.spec import ModelSpec
+from anygauge.training.reporting.reporter import Reporter
+from anygauge.training.run.inputs import gather_inputs
 
 IMPORTS = """\
 import os
@@ -16,7 +19,7 @@ from dataclasses import replace
 from torchtitan.components.data import *
 from torchtitan.components.data import ConcatThenSplitPackingConfig, FirstFitPackingConfig, GrainDataLoader
 from torchtitan.components.data import IndexedJsonlSource, SingleDatasetConfig
-from torchtitan.components.optimizer import OptimizersContainer, default_adamw
+from torchtitan.components.optimizer import OptimizersContainer, ParamGroupConfig, default_adamw
 from torchtitan.config import TrainingConfig
 from torchtitan.hf_datasets.text_datasets import ChatProcessor, HuggingFaceTextDataLoader, TextProcessor
 from torchtitan.models.llama3 import model_registry
@@ -53,16 +56,13 @@ def test_a_named_config_has_its_values_and_takes_flags():
     named = "--module llama3 --config llama3_8b launch.procs=4"
     job = flags(named)
     assert (job.train.batch_size, job.data.seq_len, job.train.steps, job.optimizer.lr) == (4, 8192, 1000, 3e-4)
-    assert (job.data.attend_across_documents, job.data.predict_across_documents, job.data.shuffle) == (
-        False,
-        False,
-        True,
-    )
+    assert (job.data.mode, job.data.shuffle) == ("joined", True)
     job = flags(f"{named} --optimizer.param-groups.0.optimizer-kwargs.lr 1e-3 activation-checkpoint:none")
     assert job.optimizer.lr == 1e-3
     # A step keeps its tokens under today's flag, and its rows under the earlier one.
-    assert flags(f"{named} --training.max-context-length 2048").train.batch_size == 16
-    assert flags(f"{named} --training.seq_len 2048").train.batch_size == 4
+    for flag, rows in (("max-context-length", 4), ("seq_len", 1)):
+        job = flags(f"{named} --training.{flag} 2048")
+        assert (job.train.batch_size, job.data.pack_factor) == (4, rows)
     assert flags(f"{named} --training.num_tokens_per_train_step 81920").train.batch_size == 10
     pipeline = "--parallelism.pipeline_parallel_degree 2 --parallelism.num_pp_microbatches 6"
     assert flags(f"{named} {pipeline}").train.batch_size == 12
@@ -88,8 +88,43 @@ def test_a_users_file_is_worked_out(own):
         "c.metrics.save_tb_folder = os.environ['NOT_NEEDED']",
         top=f"LENGTH = 4 * 1024\n{helper}",
     )
-    assert (job.train.steps, job.data.seq_len, job.train.batch_size, job.checkpoint.every) == (3000, 2048, 4, 500)
+    assert (job.train.steps, job.data.seq_len, job.data.pack_factor, job.checkpoint.every) == (3000, 2048, 4, 500)
     assert (job.optimizer.lr, job.optimizer.weight_decay, job.optimizer.betas) == (2**-10, 0, (0.9, 0.95))
+
+
+def test_parameter_groups_take_the_same_tensors(own):
+    def with_groups(*patterns, start="c = llama3_debugmodel()", **more):
+        settings = [{"lr": 1e-4, "weight_decay": 0.0} | more, {"lr": 2e-4}, {}]
+        made = (
+            f"ParamGroupConfig(pattern={pattern!r}, optimizer_name='AdamW', optimizer_kwargs={each})"
+            for pattern, each in zip((*patterns, ".*"), settings, strict=True)
+        )
+        top = "from torchtitan.models.qwen3.config_registry import qwen3_moe_debug\n"
+        lines = start, f"c.optimizer = OptimizersContainer.Config(param_groups=[{', '.join(made)}])"
+        return own(*lines, top=top, more="model.tokenizer=null data.train=mock")
+
+    def rates(job, *names):
+        gather_inputs(job, Reporter())
+        groups = [(each.match, each.lr) for each in job.optimizer.param_groups] + [(["*"], job.optimizer.lr)]
+        return [next(lr for match, lr in groups if any(fnmatchcase(name, each) for each in match)) for name in names]
+
+    job, layer = with_groups(r"norm|tok_emb", r"\.attention"), "model.layers.3.{}.weight".format
+    names = "model.embed_tokens.weight", layer("input_layernorm"), layer("self_attn.k_proj"), layer("mlp.up_proj")
+    assert rates(job, *names) == [1e-4, 1e-4, 2e-4, 1e-3]
+    assert [each.weight_decay for each in job.optimizer.param_groups] == [0, None]
+    job = with_groups(r"\.router\.", "experts|q_norm", start="c = qwen3_moe_debug()")
+    assert rates(job, layer("mlp.gate"), layer("self_attn.q_norm"), layer("self_attn.k_norm")) == [1e-4, 2e-4, 1e-3]
+    with pytest.raises(InputError, match="takes only some of"):
+        with_groups(r"layers\.0\.", "norm")
+    with pytest.raises(InputError, match="only in their rate and weight decay"):
+        with_groups("lm_head", "norm", eps=1e-6)
+
+
+def test_a_flavour_replaces_the_sizes_of_a_model_of_transformers(model_folder):
+    line = f"--model.name transformers_modeling_backend --hf_transformers.model {model_folder('qwen3')}"
+    spec = ModelSpec.find(flags(f"{line} --model.flavor debugmodel model.tokenizer=null").model, None)
+    sizes = spec.family.hidden_size, spec.family.intermediate_size, spec.family.head_dim, spec.config.depth
+    assert sizes == (256, 768, 16, 2) and (spec.family.rope_theta, spec.pretrained) == (10_000, False)
 
 
 def test_a_file_of_the_first_months_means_what_its_toml_did(own):

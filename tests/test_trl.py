@@ -7,11 +7,15 @@ from pathlib import Path
 import datasets
 import pytest
 import support
+import trl
 import yaml
 from support import assert_near, command, series
+from transformers import AutoTokenizer
 
 import anygauge
 from anygauge.dialects.usage import command_line
+from anygauge.training.reporting.reporter import Reporter
+from anygauge.training.run.inputs import gather_inputs
 
 pytestmark = pytest.mark.usefixtures("fp32_cpu")
 
@@ -75,7 +79,6 @@ def job_with(*words, **keys):
 def trained_by_trl(trainer, file, start=None):
     """As TRL's own scripts put it together. `start` is an adapter whose weights the new one takes."""
     import peft
-    import trl
 
     name = trainer.upper()
     parser = trl.TrlParser((trl.ScriptArguments, getattr(trl, f"{name}Config"), trl.ModelConfig))
@@ -124,6 +127,32 @@ def test_losses_rates_and_weights_equal_those_of_trl(model_folder, trainer, rows
     for ours, key in (("loss", "loss"), ("grad_norm", "grad_norm"), ("lr", "learning_rate")):
         assert [value for _, value in series(result.output, ours)] == pytest.approx([e[key] for e in theirs], rel=1e-4)
     assert_near(support.saved_tensors(result.model), support.trained_by_logical_name(model))
+
+
+@pytest.mark.parametrize("rows", ["text pairs", "chat pairs"])
+def test_a_recipe_that_cuts_prompts_has_the_pairs_of_those_releases(model_folder, rows):
+    """TRL 0.25 tokenized the three texts apart, added EOS, and kept the prompt's end and then the sequence's."""
+    support.write_rows(Path("rows.jsonl"), ROWS[rows])
+    keys = {"model_name_or_path": str(model_folder()), "dataset_name": "rows.jsonl", "output_dir": "dpo"}
+    assert command("prepare", recipe(**keys, max_prompt_length=3, max_length=8), "--dump", "dump").exit_code == 0
+    tokenizer, expected = AutoTokenizer.from_pretrained(model_folder()), []
+    for row in ROWS[rows]:
+        texts = trl.maybe_apply_chat_template(trl.maybe_extract_prompt(row), tokenizer)
+        for side in ("chosen", "rejected"):
+            prompt, answer = (tokenizer.encode(texts[key], add_special_tokens=False) for key in ("prompt", side))
+            ids, labels = prompt[-3:] + answer, [False] * len(prompt[-3:]) + [True] * (len(answer) + 1)
+            expected.append({"ids": [*ids, tokenizer.eos_token_id][-8:], "trained": [False, *labels[-8:][1:]]})
+    assert list(map(json.loads, Path("dump").read_text().splitlines())) == expected
+
+
+def test_a_prompt_to_sample_from_keeps_its_end(model_folder):
+    support.write_rows(Path("rows.jsonl"), [{"prompt": said("user", row["prompt"])} for row in PAIRS])
+    keys = {"model_name_or_path": str(model_folder()), "dataset_name": "rows.jsonl", "reward_funcs": ["length"]}
+    whole, cut = (
+        gather_inputs(job_with("grpo.rewards=length", **keys, max_prompt_length=most), Reporter()).datasets.train
+        for most in (None, 5)
+    )
+    assert [cut[row][0].tolist() for row in range(8)] == [whole[row][0][-5:].tolist() for row in range(8)]
 
 
 @pytest.mark.parametrize(
@@ -210,7 +239,7 @@ def test_a_mixture_keeps_its_splits_shares_and_template():
     listed = [{"id": "a/b", "config": "c", "split": "train_sft", "weight": 0.25}, {"id": "d/e", "split": "train[:7]"}]
     job = job_with(dataset_mixture={"datasets": listed, "test_split_size": 100}, chat_template=support.CHAT_TEMPLATE)
     assert [each.model_dump(exclude_none=True, exclude={"columns", "roles"}) for each in job.data.entries("train")] == [
-        {"source": "a/b", "config": "c", "split": "train_sft", "share": 0.25},
+        {"source": "a/b", "config": "c", "split": "train_sft", "sample": 0.25},
         {"source": "d/e", "max_rows": 7},
     ]
     assert (job.data.val_size, job.data.template) == (100, support.CHAT_TEMPLATE)

@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import TypeAdapter, ValidationError
 
 from anygauge.data.order import EpochOrder, Order, Ramp, StreamOrder
+from anygauge.job.data_keys import DataSection
 from anygauge.job.errors import InputError
 from anygauge.job.train_keys import TrainSection
 
@@ -29,18 +30,19 @@ class Batching:
     seed: int
     shuffle: bool
     whole_epochs: bool
+    drop_last: bool = False
 
     @classmethod
-    def of(cls, train: TrainSection, shuffle: bool, whole_epochs: bool) -> Self:
+    def of(cls, train: TrainSection, data: DataSection, whole_epochs: bool) -> Self:
         ramp = None
         if train.ramp_start and train.ramp_examples:
             ramp = Ramp(train.ramp_start, train.ramp_increment or train.ramp_start, train.ramp_examples)
-        return cls(train.batch_size, ramp, train.seed, shuffle, whole_epochs)
+        return cls(train.batch_size, ramp, train.seed, data.shuffle, whole_epochs, data.drop_last)
 
     def order(self, sizes: list[int], weights: list[float] | None) -> Order:
         # A full step of a corpus with fewer windows than that would only hold the same ones several times.
         if (self.whole_epochs or sum(sizes) < self.batch_size) and weights is None and self.ramp is None:
-            return EpochOrder(sum(sizes), self.batch_size, self.seed, self.shuffle)
+            return EpochOrder(sum(sizes), self.batch_size, self.seed, self.shuffle, self.drop_last)
         return self.in_turns(sizes, weights) if weights else self.in_turns([sum(sizes)], [1.0])
 
     def in_turns(self, sizes: list[int], weights: list[float]) -> StreamOrder:

@@ -121,10 +121,11 @@ class EpochOrder(Order):
     batch_size: int
     seed: int
     shuffle: bool
+    drop_last: bool = False
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.examples / self.batch_size)
+        return (self.drop_last and self.examples // self.batch_size) or math.ceil(self.examples / self.batch_size)
 
     def at(self, step: int) -> Indices:
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
@@ -136,10 +137,17 @@ class EpochOrder(Order):
 
     def examples_after(self, step: int) -> int:
         epochs, batches = divmod(step, self.steps_per_epoch)
-        return epochs * self.examples + batches * self.batch_size
+        return epochs * min(self.examples, self.steps_per_epoch * self.batch_size) + batches * self.batch_size
 
     def left_after(self, step: int) -> list[Stream]:
-        return [Epochs(self.examples, self.examples_after(step), str(self.seed) if self.shuffle else None)]
+        epochs, batches = divmod(step, self.steps_per_epoch)
+        return [
+            Epochs(
+                self.examples,
+                epochs * self.examples + batches * self.batch_size,
+                str(self.seed) if self.shuffle else None,
+            )
+        ]
 
 
 @dataclass(frozen=True)

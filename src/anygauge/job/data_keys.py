@@ -23,7 +23,7 @@ from anygauge.job.places import user_path
 from anygauge.job.python_rows import is_table, rows_file
 from anygauge.job.section import Fraction, Section, Text, split_commas
 
-TrainOn = Literal["answers", "last_answer", "all", "trl"]
+TrainOn = Literal["answers", "last_answer", "all", "trl", "axolotl", "llamafactory_v1"]
 Column = Literal[
     "instruction", "input", "output", "system", "history", "messages", "tools", "text", "prompt", "completion",
     "reasoning_content", "chosen", "rejected", "context", "label", "weight", "chat_template_kwargs", "role", "content",
@@ -40,7 +40,8 @@ TEMPLATES: tuple[str, ...] = get_args(TemplateName)
 SOURCE_KEYS = ("train", "val", "test")
 MAX_SEQ_LEN = 2**24
 NOT_A_SOURCE = (
-    "a mapping needs `source`, and may have `columns`, `roles`, `max_rows`, `share`, `revision`, `config` and `split`"
+    "a mapping needs `source`, and may have `columns`, `roles`, `max_rows`, `share`, `sample`, `revision`, `config` "
+    "and `split`"
 )
 
 
@@ -102,6 +103,7 @@ class SourceEntry(Section):
     config: Text | None = None
     split: Text | None = None
     share: Annotated[float, Field(gt=0, lt=1)] | None = None
+    sample: PositiveInt | Annotated[float, Field(gt=0, lt=1)] | None = None
 
 
 def _checked_entries(value: Any) -> Any:
@@ -152,6 +154,7 @@ class DataSection(Section):
 
     In place of a name, `{source: NAME}` may have its own `columns`, `roles` and `max_rows`, and a hub data set's
     [`config`, `split` and `revision`](data.md#hub-data-sets). With `share: 0.2`, the first fifth of its rows is read.
+    With `sample: 500`, or a fraction, that many of its rows are drawn at random.
     In Python it may also be [the rows](python.md#data)."""
     weights: Weights | None = None
     """Each source's share of the examples, one number for each entry of `data.train`. Default: its size."""
@@ -173,10 +176,15 @@ class DataSection(Section):
     """Read only this many rows from the start of each source, before any split."""
     skip_bad_rows: bool = False
     """Leave out the rows that can't be read, and list them. Otherwise the first one stops the job."""
-    mode: Literal["auto", "rows", "pairs", "packs", "windows", "blocks"] = "auto"
+    mode: Literal["auto", "rows", "pairs", "packs", "windows", "blocks", "joined"] = "auto"
     """An example is a row, a [pair of answers](preferences.md), a pack of rows, or a window or block of running text.
 
-    `auto` takes windows for plain text, pairs where rows have `chosen` and `rejected`, and otherwise rows."""
+    `auto` takes windows for plain text, pairs where rows have `chosen` and `rejected`, and otherwise rows.
+    `joined` is [torchtitan's running text](data.md#joined-documents)."""
+    pack_factor: Annotated[int, Field(ge=1, le=2**12)] = 1
+    """An example of `packs` or `joined` has room for this many times `data.seq_len`. No row or piece is longer."""
+    pack_bins: Annotated[int, Field(ge=1, le=2**20)] | None = None
+    """Fill this many packs at once by [first fit](data.md#filling-packs). Default: the longest rows go first."""
     windows_overlap: bool = True
     """Whether a window's last target is the next window's first token. If not, each takes `seq_len` + 1 tokens."""
     add_bos: bool = False
@@ -203,10 +211,21 @@ class DataSection(Section):
     """Tokens in a window, or in the longest row: at most 16,777,216. Longer rows are cut, and counted."""
     drop_long_rows: bool = False
     """Leave those rows out instead."""
+    max_prompt_len: PositiveInt | None = None
+    """A prompt to sample from keeps this many last tokens. So may [a pair's](templates.md#rows-as-in-trl)."""
     train_on: TrainOn = "answers"
-    """What the loss covers: every answer, only the last one, the prompts too, or [what TRL's does](templates.md)."""
+    """What the loss covers: every answer, only the last one, the prompts too, or [another trainer's](templates.md)."""
+    eot_tokens: Annotated[list[Text], BeforeValidator(split_commas)] = []
+    """With `data.train_on=axolotl`: tokens that end an answer and train, as the end token does."""
     shuffle: bool = True
     """Take the examples in a new order each epoch. `false` keeps the order of the files."""
+    drop_last: bool = False
+    """Leave out an epoch's last step if it is short, unless it is the only one."""
+
+    @property
+    def example_len(self) -> int:
+        """The most tokens that an example can have."""
+        return self.seq_len * (self.pack_factor if self.mode in ("packs", "joined") else 1)
 
     @property
     def template_file(self) -> str | None:

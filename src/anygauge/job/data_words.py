@@ -22,7 +22,7 @@ def long_on_mock(job: Job, seconds: float = 0.0) -> list[str]:
     """A warning. `seconds` is how long the run will take, if that is known."""
     if all(each.source != _MOCK for each in job.data.entries("train")):
         return []
-    train, step_tokens = job.train, job.train.batch_size * job.data.seq_len
+    train, step_tokens = job.train, job.train.batch_size * job.data.example_len
     tokens = (train.steps or 0) * step_tokens or train.tokens
     tokens = tokens or round((train.examples or train.epochs * _WINDOWS) * job.data.seq_len)
     if tokens <= _STEPS * step_tokens or (tokens < _TOKENS and seconds < _SECONDS):

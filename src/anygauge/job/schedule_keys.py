@@ -20,6 +20,10 @@ class ScheduleSection(Section):
     """Steps over which the rate rises."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The warm-up as a fraction of the run, rounded up."""
+    max_warmup_steps: PositiveInt | None = None
+    """The most steps that this fraction may come to."""
+    rounding: Literal["up", "axolotl"] = "up"
+    """How that fraction and `train.epochs` become whole steps: rounded up, or [as in Axolotl](migrating.md#axolotl)."""
     warmup_examples: NonNegativeInt | NonNegativeFloat = 0
     """The warm-up in examples. With any key in examples, the rate follows the examples taken, not the steps."""
     warmup_from_zero: bool = True

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable
 
-from anygauge.data.order import share
+from anygauge.data.order import Order, share
 from anygauge.job.schedule_keys import ScheduleSection
+from anygauge.job.schema import Job
 
 Clock = Callable[[int], int]  # how far a run is after so many steps
 
@@ -14,6 +15,15 @@ _SHAPES: dict[str, Callable[[float], float]] = {
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
     "exponential": lambda done: 2 * math.pow(0.5, done) - 1,
 }
+
+
+def steps_of_epochs(job: Job, order: Order, examples: int) -> int:
+    epochs, batch = job.train.epochs, job.train.batch_size
+    if job.schedule.rounding == "up":
+        return order.steps_for(epochs)
+    if job.data.mode == "packs":
+        return max(1, int(max(1, examples // batch) * epochs))
+    return math.ceil(examples * epochs / batch)
 
 
 def warmup_fills_run(schedule: ScheduleSection, steps: int, examples_after: Clock) -> bool:
@@ -47,4 +57,12 @@ def _clock(schedule: ScheduleSection, examples_after: Clock) -> Clock:
 
 
 def _warmup(schedule: ScheduleSection, steps: int, clock: Clock) -> float:
-    return schedule.warmup_examples or clock(schedule.warmup_steps or share(schedule.warmup_ratio, steps))
+    return schedule.warmup_examples or clock(schedule.warmup_steps or _share_to_warm_up(schedule, steps))
+
+
+def _share_to_warm_up(schedule: ScheduleSection, steps: int) -> int:
+    if schedule.rounding == "up":
+        count = share(schedule.warmup_ratio, steps)
+    else:
+        count = 2 if (count := int(schedule.warmup_ratio * steps)) == 1 else count
+    return min(count, schedule.max_warmup_steps or count)

@@ -101,7 +101,7 @@ def _tokens_in_all(inputs: Inputs) -> int:
 
 
 def _assumed(job: Job, spec: ModelSpec, problem: str) -> Data:
-    examples, length, steps = job.train.batch_size, job.data.seq_len, job.train.steps
+    examples, length, steps = job.train.batch_size, job.data.example_len, job.train.steps
     steps = steps or (job.train.tokens and max(1, job.train.tokens // (examples * length)))
     steps = steps or (job.train.examples and max(1, job.train.examples // examples))
     if spec.family.has_position_table:  # training refuses a longer example

@@ -61,6 +61,7 @@ _KEYS = (
     "data.system",
     "data.thinking",
     "data.train_on",
+    "data.eot_tokens",
     "train.precision",
     "train.eval_batches",
     "train.batch_size",

@@ -12,6 +12,7 @@ import numpy as np
 from anygauge.data.datasets.cache import OnProgress, cached
 from anygauge.data.datasets.indexed import IndexedFile
 from anygauge.data.datasets.instruction_files import holds_rows, read_prepared
+from anygauge.data.datasets.joined import JoinedDocuments, Joining
 from anygauge.data.datasets.labelled import LabelledAnswers
 from anygauge.data.datasets.packs import Packs
 from anygauge.data.datasets.pairs import Pairs, RankedPairs
@@ -84,6 +85,8 @@ class Reader:
     pad_id: int | None = None
 
     def sources(self, key: str, held_out: Collection[Path] = ()) -> list[DataSource]:
+        if key != "train" and any(entry.sample for entry in self.data.entries(key)):
+            raise InputError(f"Only the rows of data.train can be sampled. In data.{key}, use max_rows.")
         return find_sources(self.data.entries(key), f"data.{key}", held_out, self.asking)
 
     def datasets(self, seed: int) -> Datasets:
@@ -128,7 +131,7 @@ class Reader:
         if tokenized and mode in ("rows", "pairs", "packs"):
             raise InputError(f"{tokenized[0].name} has no rows, only running text. Leave out data.mode={mode}.")
         if mode != "auto":
-            return mode in ("windows", "blocks")
+            return mode in ("windows", "blocks", "joined")
         return (
             bool(tokenized)
             or any(map(is_text_file, _files(sources)))
@@ -169,7 +172,7 @@ class Reader:
             return RankedPairs(rows, self.pad_id)
         if kind != "any":
             return _OF_A_KIND[kind](rows)
-        return Packs(rows, self.data.seq_len, self.data.attend_across_documents) if self.data.mode == "packs" else rows
+        return Packs(rows, self.data) if self.data.mode == "packs" else rows
 
     def _rows(self, reading: FileReading) -> TokenFile:
         if holds_rows(reading.path, self.data.mode):
@@ -184,6 +187,8 @@ class Reader:
         return file
 
     def _corpus(self, source: DataSource, key: str) -> Corpus:
+        if source.entry.sample:
+            raise InputError(f"{source.name} is read as running text, which can't be sampled. Use max_rows for it.")
         if not _is_tokenized(source):
             read = self._read(source, lambda each: tokenize_documents(each, self.template(), self.data, self.progress))
             return Corpus(source.name, list(read))
@@ -201,13 +206,13 @@ class Reader:
         cut = Windowing(
             data.seq_len, data.windows_overlap, data.mode == "blocks", first_token, data.predict_across_documents
         )
+        cut = Joining(data.example_len, context=data.seq_len) if data.mode == "joined" else cut
         corpora = [self._corpus(source, key) for source in sources]
         return self._windows(name, [Stretch(each, range(cut.count(each))) for each in corpora], cut)
 
     def _windows(self, name: str, stretches: list[Stretch], cut: Windowing) -> Windows:
-        return Windows(
-            name, stretches, cut, self.data.attend_across_documents, self.vocabulary, self.data.attention_span
-        )
+        kind = JoinedDocuments if isinstance(cut, Joining) else Windows
+        return kind(name, stretches, cut, self.data.attend_across_documents, self.vocabulary, self.data.attention_span)
 
     def _split_counts(self, sizes: list[int]) -> list[list[int]]:
         """How many of each source's examples are held out, and how many are for the test."""
@@ -229,10 +234,11 @@ class Reader:
             [source.name for source in sources],
         )
         bounds = _row_bounds([file for each in files for file in each])
-        (val,), (test,) = self._split_counts([count := len(bounds) - 1])
-        taken = permute(np.arange(val + test), count, f"{seed}/held out")
+        kept = _sampled_rows(sources, files, seed)
+        (val,), (test,) = self._split_counts([len(kept)])
+        taken = permute(np.arange(val + test), len(kept), f"{seed}/held out")
         selections = (
-            _examples_of(bounds, rows) for rows in (np.delete(np.arange(count), taken), taken[:val], taken[val:])
+            _examples_of(bounds, rows) for rows in (np.delete(kept, taken), kept[taken[:val]], kept[taken[val:]])
         )
         return [
             self._packed(Rows(name, files, names, rows), kind)
@@ -248,6 +254,18 @@ class Reader:
             for split, (low, high) in zip(splits, bounds, strict=True):
                 split.append(Stretch(stretch.corpus, range(low, high)))
         return [self._windows(name, split, whole.cut) for name, split in zip(_SPLIT_NAMES, splits, strict=True)]
+
+
+def _sampled_rows(sources: list[DataSource], files: list[list[TokenFile]], seed: int) -> Indices:
+    """A sample that is larger than its source takes every row equally often, as far as it can."""
+    rows, first = [], 0
+    for source, own in zip(sources, files, strict=True):
+        count = sum(file.tally.rows - file.tally.dropped for file in own)
+        sample = max(1, int(count * asked)) if isinstance(asked := source.entry.sample, float) else asked
+        drawn = np.sort(permute(np.arange(sample) % count, count, f"{seed}/sample")) if sample else np.arange(count)
+        rows.append(first + drawn)
+        first += count
+    return np.concatenate(rows)
 
 
 def _row_bounds(files: list[TokenFile]) -> Indices:

@@ -67,6 +67,11 @@ class IndexedFile:
         document = bisect.bisect_right(range(self.documents), token, key=place) - 1
         return (document, place(document)) if document >= 0 else (0, 0)
 
+    def documents_before_place(self, place: int) -> int:
+        """Where a document's last token takes no place."""
+        start = self._document_places()
+        return bisect.bisect_right(range(self.documents), place, key=lambda document: start(document) - document) - 1
+
     def copy_to(self, writer: "IndexedWriter") -> None:
         starts = self.document_starts(1, self.tokens)
         start = 0

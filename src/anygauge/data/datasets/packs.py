@@ -1,6 +1,7 @@
-"""Fine-tuning examples that each hold several rows, chosen as LLaMA-Factory's `packing` chooses them."""
+"""Fine-tuning examples that each hold several rows."""
 
 import bisect
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,13 +9,14 @@ import numpy as np
 from anygauge.data.datasets.instruction_files import PREPARED
 from anygauge.data.datasets.rows import Rows
 from anygauge.data.examples import Segment, Tokens
-from anygauge.data.order import Indices
+from anygauge.data.order import Indices, permute
+from anygauge.job.data_keys import DataSection
 
 _ROWS_TO_CHOOSE_FROM = 1000
 
 
 def knapsacks(lengths: list[int], room: int) -> Iterator[list[int]]:
-    """Each takes the longest row that still fits, again and again; of equal ones, the last."""
+    """As in LLaMA-Factory, each takes the longest row that still fits, again and again; of equal ones, the last."""
     waiting = sorted(range(len(lengths)), key=lengths.__getitem__)
     while waiting:
         taken, left = [], room
@@ -24,12 +26,24 @@ def knapsacks(lengths: list[int], room: int) -> Iterator[list[int]]:
         yield taken
 
 
+def first_fits(lengths: list[int], room: int, bins: int) -> Iterator[list[int]]:
+    """Each row goes into the first of the open packs that has room. When none has, all are closed."""
+    left, packs = np.full(min(bins, len(lengths)), room), defaultdict[int, list[int]](list)
+    for row, length in enumerate(lengths):
+        if left[first := int((left >= length).argmax())] < length:
+            yield from packs.values()
+            left[:], packs, first = room, defaultdict(list), 0
+        left[first] -= length
+        packs[first].append(row)
+    yield from packs.values()
+
+
 class Packs(Rows):
     """No pack mixes sources."""
 
-    def __init__(self, rows: Rows, seq_len: int, across: bool) -> None:
+    def __init__(self, rows: Rows, data: DataSection) -> None:
         super().__init__(rows.name, rows.sources, rows.source_names, rows.selection)
-        self.rows, self._seq_len, self._across_rows = rows, seq_len, across
+        self.rows, self._data, self._across_rows = rows, data, data.attend_across_documents
         sources = rows.sources_of(np.arange(len(rows)))
         members, counts, self.sizes = [np.zeros(0, np.int64)], [0], [0] * len(rows.sizes)
         for source in range(len(rows.sizes)):
@@ -41,6 +55,10 @@ class Packs(Rows):
         self._members, self._bounds = np.concatenate(members), np.cumsum(counts)
         self.all_lengths = np.diff(np.append(0, rows.lengths(self._members).cumsum())[self._bounds])
         self.longest = int(self.all_lengths.max(initial=0))
+
+    @property
+    def longest_sequence(self) -> int:
+        return self.longest if self._across_rows else self.rows.longest
 
     def __getitem__(self, index: int) -> Tokens:
         ids, trained = zip(*(self.rows[row] for row in self._rows_in(index)), strict=True)
@@ -55,12 +73,17 @@ class Packs(Rows):
         return self.rows.sources_of(self._members[self._bounds[indices]])
 
     def fingerprint(self) -> str:
-        return f"{self.rows.fingerprint()} in packs of {self._seq_len}"
+        return f"{self.rows.fingerprint()} in packs of {self._data.example_len}"
 
     def _filled(self, rows: Indices) -> Iterator[Indices]:
+        room, bins = self._data.example_len, self._data.pack_bins
+        if bins:
+            rows = rows[permute(np.arange(len(rows)), len(rows), "packs")] if self._data.shuffle else rows
+            yield from (rows[pack] for pack in first_fits(self.rows.lengths(rows).tolist(), room, bins))
+            return
         for start in range(0, len(rows), _ROWS_TO_CHOOSE_FROM):
             choice = rows[start : start + _ROWS_TO_CHOOSE_FROM]
-            yield from (choice[pack] for pack in knapsacks(self.rows.lengths(choice).tolist(), self._seq_len))
+            yield from (choice[pack] for pack in knapsacks(self.rows.lengths(choice).tolist(), room))
 
     def _as_prepared(self, rows: Indices, source: int) -> list[Indices]:
         """The packs that MindSpeed's files already hold, if they have any and all fit."""
@@ -69,7 +92,7 @@ class Packs(Rows):
             return []
         later = np.concatenate([self._starts[self.files.index(file)] + file.continuations() for file in files])
         firsts = np.flatnonzero(~np.isin(self.selection[rows], later))
-        fit = np.add.reduceat(self.rows.lengths(rows), firsts).max() <= self._seq_len
+        fit = np.add.reduceat(self.rows.lengths(rows), firsts).max() <= self._data.example_len
         return np.split(rows, firsts[1:]) if fit else []
 
     def _rows_in(self, index: int) -> Indices:

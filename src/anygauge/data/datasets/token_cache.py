@@ -37,6 +37,7 @@ class Tally(Found):
     dropped: int = 0  # left with nothing to train
     dropped_lines: list[int] = field(default_factory=list)
     with_omissions: int = 0
+    with_odd_labels: int = 0
     with_special_tokens: int = 0
     first_special_token: str = ""  # and its line
     thinking_switched_on: int = 0
@@ -95,7 +96,8 @@ def tokenize(reading: FileReading, template: Template, data: DataSection, progre
     tokenizer = template.tokenizer
     recipe = [tokenizer.fingerprint(), template.jinja, tokenizer.other_templates, template.stop_ids, str(template.date)]
     recipe += [tokenizer.opening] * (tokenizer.needs_bos and not tokenizer.adds_bos)  # its files don't show that
-    recipe += ["drops long rows"] * data.drop_long_rows
+    recipe += ["drops long rows"] * data.drop_long_rows + data.eot_tokens
+    recipe += [f"prompts of {data.max_prompt_len}"] * bool(data.max_prompt_len)
     return cached(
         reading.path,
         [*recipe, data.seq_len, data.train_on, data.add_bos, reading.recipe],
@@ -210,5 +212,7 @@ def _examples(
             if spelled:
                 tally.with_special_tokens += 1
                 tally.first_special_token = tally.first_special_token or f"{spelled} in line {line}"
-            yield line, layout.examples([next(encoded) for _ in layout.texts], data.seq_len)
+            examples = layout.examples([next(encoded) for _ in layout.texts], data.seq_len)
+            tally.with_odd_labels += layout.has_odd_labels
+            yield line, examples
         progress(rows.scan.path, tally.rows, rows.scan.share_read())

@@ -106,6 +106,10 @@ class Windowing:
     def stride(self) -> int:
         return self.seq_len + (0 if self.overlap else self.beyond)
 
+    def room(self, corpus: Corpus) -> int:
+        """The most that an example of it could hold."""
+        return corpus.tokens - self.beyond
+
     def count(self, corpus: Corpus) -> int:
         """A corpus that is too short for one is one short example."""
         if corpus.tokens < 2:
@@ -131,7 +135,7 @@ class Windows(Examples):
         self.source_names = [stretch.corpus.name for stretch in stretches]
         self.sizes = [len(stretch.windows) for stretch in stretches]
         self._starts = np.cumsum([0, *self.sizes])
-        self._lengths = np.array([min(cut.seq_len, stretch.corpus.tokens - cut.beyond) for stretch in stretches])
+        self._lengths = np.array([min(cut.seq_len, cut.room(stretch.corpus)) for stretch in stretches])
         self.longest, self.tokens = int(self._lengths.max()), int(self._lengths @ self.sizes)
         for start, size in zip(self._starts, self.sizes, strict=False):  # a wrong tokenizer shows at once
             if size:
@@ -181,7 +185,7 @@ class Windows(Examples):
 
     def with_windows(self, windows: list[range]) -> "Windows":
         stretches = [Stretch(each.corpus, own) for each, own in zip(self.stretches, windows, strict=True)]
-        return Windows(self.name, stretches, self.cut, self._across_documents, self._vocabulary, self._span)
+        return type(self)(self.name, stretches, self.cut, self._across_documents, self._vocabulary, self._span)
 
     def documents(self, index: int) -> Iterator[Excerpt]:
         corpus, start, stop = self._place(index)

@@ -10,6 +10,7 @@ import itertools
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jinja2
 
@@ -85,10 +86,11 @@ class ModelTemplate(Template):
         ]
         return self.tokenizer.encode(writer.renderer.render(taken, ask=True))
 
-    def text(self, conversation: Conversation, ask: bool = False) -> str:
+    def text(self, conversation: Conversation, ask: bool = False, **variables: Any) -> str:
         """As `apply_chat_template` gives it, with nothing checked."""
         modes, asked = self._modes_for(conversation), thinking_asked(conversation)
-        return {None: modes.usual, True: modes.on, False: modes.off}[asked].writer.renderer.render(conversation, ask)
+        renderer = {None: modes.usual, True: modes.on, False: modes.off}[asked].writer.renderer
+        return replace(renderer, variables={**renderer.variables, **variables}).render(conversation, ask)
 
     def lay_out(self, conversation: Conversation, train_on: TrainOn, seq_len: int = sys.maxsize) -> RowEncoder:
         return self._lay_out_alike([conversation], train_on, seq_len)[0]
@@ -134,6 +136,14 @@ class ModelTemplate(Template):
         prompts = [each.render([each.question], ask=True) for each in (usual, off, on)]
         is_off = self.choice.thinking and prompts[0] == prompts[1] != prompts[2]
         return _Modes(sequencer(usual if self.choice.thinking else off), sequencer(on), sequencer(off), is_off)
+
+
+def with_jinja(template: Template, train_on: TrainOn) -> ModelTemplate:
+    if not isinstance(template, ModelTemplate):
+        raise RowError(
+            f"data.train_on={train_on} needs a Jinja chat template. Give one in data.template, or set data.train_on=all"
+        )
+    return template
 
 
 class _Sequences(RowEncoder):

@@ -52,6 +52,7 @@ class RowEncoder(ABC):
 
     texts: list[str]
     omits_text = False  # the template left out some of the row
+    has_odd_labels = False  # an answer trains without a token that ends it, or its labels are out of place
     switches_thinking_on = False  # its prompts are those of a request that asks for reasoning
 
     @abstractmethod

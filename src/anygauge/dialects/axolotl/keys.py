@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from anygauge.dialects.hf_trainer.keys import TRAINER_KEYS
 from anygauge.dialects.hf_trainer.lora import LORA_KEYS
-from anygauge.dialects.rules import Renamed, changed, into, no_effect, refused, table, to, with_defaults
+from anygauge.dialects.rules import Renamed, changed, differs, into, no_effect, refused, table, to, with_defaults
 from anygauge.dialects.trl.methods import KEYS_OF, METHOD_KEYS
 
 # It does not read the names on the right.
@@ -36,6 +36,9 @@ _ALSO = {
     "trl.chat_template_kwargs.enable_thinking": "chat_template_kwargs.enable_thinking",
 } | {f"trl.{key}": key for key in KEYS_OF["grpo"]}
 
+# With these kernels, a micro-batch is one long pack.
+ATTENTION_SWITCHES = ("flash_attention", "xformers_attention", "flex_attention", "sage_attention")
+
 _MODEL = table(
     {
         "base_model": to("model.source", str),
@@ -50,6 +53,8 @@ _MODEL = table(
         "special_tokens.eos_token": to("data.eos_token", str),
         "bfloat16": into("train.precision", bool),
         "float16": into("train.precision", bool),
+        "attn_implementation": into("data.pack_factor", Any),
+        **dict.fromkeys(ATTENTION_SWITCHES, into("data.pack_factor", Any)),
         "fp8": into("train.precision", bool),
         "adapter": into("lora", Any),
         "lora_model_dir": into("lora.adapter", str),
@@ -57,10 +62,10 @@ _MODEL = table(
         "loraplus_lr_ratio": into("optimizer.param_groups", NonNegativeFloat),
         "unfrozen_parameters": into("optimizer.param_groups", list[str]),
     },
-    changed("the tokenizer keeps its own", "special_tokens.bos_token"),
+    differs("the tokenizer keeps its own. Remove it if that is the same", "special_tokens.bos_token", "<s>"),
     changed("the tables grow only as far as new tokens need", "resize_token_embeddings_to_32x"),
     changed("routed experts are quantised whenever the other projections are", "quantize_moe_experts", True),
-    changed("the model's tokenizer.json and Jinja template are used", "tokenizer_use_mistral_common"),
+    differs("the model's tokenizer.json and Jinja template are used", "tokenizer_use_mistral_common"),
     refused("training on images, video or audio", "processor_type skip_prepare_dataset image_size role_boundaries"),
     refused("a base model in GPTQ", "gptq"),
     refused("quantisation-aware training", "qat quantization use_onebitllms nvfp4_merge_aware"),
@@ -87,8 +92,7 @@ _MODEL = table(
     ),
     no_effect(
         "kernels, recomputation and loading are ours",
-        """attn_implementation flash_attention sdp_attention xformers_attention flex_attention sage_attention
-        eager_attention flash_optimum flash_attn_* flex_attn_compile_kwargs sdpa_varlen fused_attn_kernel
+        """sdp_attention eager_attention flash_optimum flash_attn_* flex_attn_compile_kwargs sdpa_varlen
         gemma4_hybrid_attn_impl large_head_attention experts_implementation use_kernels use_scattermoe use_sonicmoe
         dsv4_* use_dsv4_kernels use_glm_dsa_kernels liger_rope liger_rms_norm liger_rms_norm_gated liger_layer_norm
         liger_swiglu liger_glu_activation liger_cross_entropy liger_fused_linear_cross_entropy cut_cross_entropy
@@ -96,7 +100,7 @@ _MODEL = table(
         layer_offloading selective_checkpointing low_cpu_mem_usage experimental_skip_move_to_device device_map
         max_memory gpu_memory_limit lora_on_cpu qlora_sharded_model_loading gc_steps gc_collect_steps fp32_norms
         embeddings_skip_upcast peft_autocast_adapter_dtype fp8_enable_fsdp_float8_all_gather torchdistx_path
-        dpo_use_liger_kernel dpo_padding_free eval_batch_size deepcompile vllm strict""",
+        dpo_use_liger_kernel dpo_padding_free eval_batch_size deepcompile vllm strict fused_attn_kernel""",
     ),
     no_effect(
         "it belongs to a method that this job does not use",
@@ -113,26 +117,29 @@ _DATA = table(
         "sequence_len": to("data.seq_len", PositiveInt, 512),
         "excess_length_strategy": into("data.drop_long_rows", Any, "drop"),
         "sample_packing": into("data.mode", bool),
+        "sample_packing_sequentially": into("data.pack_bins", bool),
+        "multipack_real_batches": into("data.pack_factor", bool),
+        "shuffle_merged_datasets": into("data.val_size", bool, True),
+        "eot_tokens": into("data.eot_tokens", Any),
         "train_on_inputs": into("data.train_on", bool),
         "curriculum_sampling": into("data.shuffle", bool),
+        "default_system_message": into("data.system, for the type sharegpt", str),
         "chat_template": into("data.template", str),
         "chat_template_jinja": into("data.template", str),
         "chat_template_kwargs.enable_thinking": to("data.thinking", bool),
     },
     changed("the data is fetched and tokenized first, and shuffled as a whole", "streaming"),
     changed("held-out rows have the length of the others", "eval_sequence_len"),
-    changed("a pack takes the rows that fill it best", "sample_packing_sequentially"),
+    differs("a pack takes any number of rows", "sample_packing_bin_size", 200),
     refused("pre-training on a stream (use our own keys, and data.mode=windows)", "pretraining_dataset"),
     refused("leaving out rows that are short or repeated", "min_sample_len dataset_exact_deduplication"),
     refused("reading a shard of the data", "dataset_shard_num"),
-    no_effect("an answer trains with the token that its template ends it with", "eot_tokens"),
-    no_effect("today's templates have no place for it", "default_system_message"),
     no_effect(
         "tokenizing, its cache and padding are ours",
         """dataset_prepared_path dataset_processes dataset_num_proc dataset_keep_in_memory num_dataset_shards_to_save
-        shuffle_merged_datasets shuffle_before_merging_datasets pad_to_sequence_len pad_to_multiple_of
-        eval_sample_packing sample_packing_group_size sample_packing_bin_size sample_packing_mp_start_method
-        sample_packing_eff_est multipack_real_batches batch_flattening total_num_tokens total_supervised_tokens
+        shuffle_before_merging_datasets pad_to_sequence_len pad_to_multiple_of
+        eval_sample_packing sample_packing_group_size sample_packing_mp_start_method
+        sample_packing_eff_est batch_flattening total_num_tokens total_supervised_tokens
         streaming_multipack_buffer_size pretrain_multipack_* push_dataset_to_hub hf_use_auth_token max_prompt_len""",
     ),
 )

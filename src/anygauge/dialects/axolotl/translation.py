@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from anygauge.dialects.axolotl.datasets import read_datasets
-from anygauge.dialects.axolotl.keys import OWN_NAMES
+from anygauge.dialects.axolotl.keys import ATTENTION_SWITCHES, OWN_NAMES
 from anygauge.dialects.hf_trainer.lora import read_lora, read_lora_plus, without_lora
 from anygauge.dialects.hf_trainer.trainer import read_trainer
 from anygauge.dialects.reading import Reading, raise_problems
@@ -15,6 +15,8 @@ _TRAINERS = {None: "sft", "dpo": "dpo", "kto": "kto", "orpo": "orpo", "simpo": "
 _PLUGINS_OF_SPEED = re.compile(r"axolotl\.integrations\.(cut_cross_entropy|liger|kernels|expert_parallel|swanlab)\.\w+")
 _PLAIN_PATTERN = re.compile(r"\^?(?P<start>([\w.]|\[[\d-]+\](?!$))+?)(\.\*)?(?P<whole>\$)?")
 _USUAL_WARMUP, _LONGEST_WARMUP = 0.03, 100
+_PACKS_AT_ONCE = 10_000
+_PACKING_KERNELS = re.compile("flash|flex|xformers|sage")
 
 
 def translate(job: Reading) -> None:
@@ -31,8 +33,10 @@ def translate(job: Reading) -> None:
     read_datasets(job, trainer)
     _trainer_defaults(job)
     model_ranks = job["tensor_parallel_size"] * job["context_parallel_size"]
-    read_trainer(job, job["wandb_project"], model_ranks, fewest=job["dp_shard_size"] * job["dp_replicate_size"])
+    fewest = job["dp_shard_size"] * job["dp_replicate_size"]
+    read_trainer(job, job["wandb_project"], model_ranks, fewest)
     _after_the_trainer(job)
+    _step(job, trainer, job.data_ranks(model_ranks, fewest))
     return read_method(job, trainer, model_ranks)
 
 
@@ -53,7 +57,9 @@ def _model(job: Reading) -> None:
             job.refuse(key, "it should be a list of tokens")
         elif job[key]:
             tokens += map(str, job[key])
-            job.change(key, "new rows start from the mean of old ones, and under LoRA these tokens' rows train")
+            job.change(key, "new rows start from the mean of old ones")
+            if job["adapter"] and not job["lora_modules_to_save"]:
+                job.differ(key, "the rows of these tokens train beside the adapter")
     job.settings["model.added_tokens"] = list(dict.fromkeys(tokens)) or None
 
 
@@ -98,7 +104,8 @@ def _tokens(job: Reading, trainer: str) -> None:
     settings |= {"data.mode": "rows", "data.train_on": "all" if job["train_on_inputs"] else None}
     if job["sample_packing"]:
         settings |= {"data.mode": "packs", "data.attend_across_documents": False}
-        job.change("sample_packing", "a step has as many tokens' room, but its packs hold other rows together")
+        settings["data.pack_bins"] = 1 if job["sample_packing_sequentially"] else _PACKS_AT_ONCE
+        job.change("sample_packing", "a pack holds rows of one data set, and the same ones in every epoch")
     return None
 
 
@@ -116,14 +123,15 @@ def _trainer_defaults(job: Reading) -> None:
     job.default("load_best_model_at_end", bool(job["early_stopping_patience"]))
     if job["warmup_steps"] == 1:
         job.replace("warmup_steps", 2)
-    if not (job.has("warmup_steps") or job.has("warmup_ratio")):
-        job.change(
-            "the warm-up", f"{_USUAL_WARMUP:.0%} of the run, but not held to {_LONGEST_WARMUP} steps. Set warmup_steps"
-        )
+    counts_steps = plain(job["rl"]) != "grpo"  # or it leaves that to transformers
+    job.settings["schedule.rounding"] = "axolotl" if counts_steps else None
+    if job.has("warmup_steps"):  # even 0 wins
+        job.replace("warmup_ratio", 0)
+    elif not job.has("warmup_ratio"):
         job.default("warmup_ratio", _USUAL_WARMUP)
-    elif job["warmup_ratio"] and not job.has("warmup_steps"):
-        of_what = ". It is of max_steps, even where the epochs are shorter" * (job["max_steps"] > 0)
-        job.change("warmup_ratio", f"it is rounded up and not down, so the warm-up may be one step longer{of_what}")
+        job.settings["schedule.max_warmup_steps"] = _LONGEST_WARMUP if counts_steps else None
+    if counts_steps and job["warmup_ratio"] * job["max_steps"] >= 1:
+        job.differ("warmup_ratio", "it is of max_steps, even where num_epochs are fewer steps. Set warmup_steps")
     is_auto = plain(job["bf16"]) == "auto"
     job.replace("bf16", bool(job["bfloat16"] or (plain(job["bf16"]) and not is_auto)))
     job.replace("fp16", (job["fp16"] or job["float16"]) and not job["bf16"])
@@ -141,5 +149,14 @@ def _after_the_trainer(job: Reading) -> None:
         settings["data.shuffle"] = False
     if settings["train.eval_every"]:
         settings["train.patience"] = int(job["early_stopping_patience"] or 0) or None
-    if job.data_ranks() > 1:
-        job.change("the loss", "every trained token of a step weighs the same, and not every rank")
+
+
+def _step(job: Reading, trainer: str, data_ranks: int) -> None:
+    micro, accumulation = job["per_device_train_batch_size"], job["gradient_accumulation_steps"]
+    has_kernel = _PACKING_KERNELS.search(str(job["attn_implementation"])) or any(job[key] for key in ATTENTION_SWITCHES)
+    is_one_pack = not job["multipack_real_batches"] if job.has("multipack_real_batches") else has_kernel
+    if is_one_pack and job.settings.get("data.mode") == "packs" and not job.overridden("train.batch_size"):
+        job.settings["data.pack_factor"], micro = micro, 1
+        job.batch_by_ranks(accumulation, data_ranks)
+    if data_ranks > 1 and trainer == "sft":
+        job.settings["train.loss_group_size"] = micro * accumulation  # it averages the ranks' means

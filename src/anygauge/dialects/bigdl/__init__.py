@@ -4,7 +4,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from anygauge.dialects.dialect import Dialect
 from anygauge.dialects.reading import Reading
-from anygauge.dialects.rules import changed, into, no_effect, refused, table, to
+from anygauge.dialects.rules import differs, into, no_effect, refused, table, to
 from anygauge.job.origin import RankBatch
 
 _KEYS = table(
@@ -29,7 +29,7 @@ _KEYS = table(
         "bf16": into("train.precision", bool),
         "no_cuda": into("launch.device", bool, True),
     },
-    changed("a step's rows are drawn at random, as nothing is padded", "group_by_length"),
+    differs("a step's rows are drawn at random, as nothing is padded", "group_by_length"),
     refused("another prompt than Alpaca's (see data.template)", "prompt_template_name", "alpaca"),
     no_effect("an answer ends with the end token either way", "add_eos_token"),
     no_effect("kernels and collectives are ours", "use_ipex xpu_backend local_rank"),
@@ -59,9 +59,8 @@ def _translate(job: Reading) -> None:
         "./alpaca_data_cleaned.json" if is_bigdl else "yahma/alpaca-cleaned"
     )
     job.settings["data.train_on"] = "all" if job["train_on_inputs"] else None
-    job.change(
-        "the prompt", "Alpaca's own. BigDL's has a stray `  # noqa: E501` after its first sentences, and trains on it"
-    )
+    how = "Alpaca's own. BigDL's has a stray `  # noqa: E501` after its first sentences, and trains on it"
+    job.judge("the prompt", "changed", how, another_run=not is_alpaca_lora)
     if is_bigdl:
         job.settings |= {
             "launch.device": "cpu" if job["no_cuda"] else None,
@@ -79,7 +78,7 @@ def _translate(job: Reading) -> None:
         job.settings |= {"train.wandb_project": project, "train.wandb_name": job["wandb_run_name"] or None}
     if adapter := job["resume_from_checkpoint"]:
         job.settings["lora.adapter"] = adapter
-        job.change("resume_from_checkpoint", "its adapter is trained further, with a new optimizer and schedule")
+        job.differ("resume_from_checkpoint", "its adapter is trained further, with a new optimizer and schedule")
     _batch(job)
 
 

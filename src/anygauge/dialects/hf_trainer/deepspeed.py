@@ -4,7 +4,7 @@ from typing import Any
 
 from anygauge.dialects.dialect import Dialect
 from anygauge.dialects.reading import Reading, is_there
-from anygauge.dialects.rules import changed, into, no_effect, plain, refused, table, within
+from anygauge.dialects.rules import changed, differs, into, no_effect, plain, refused, table, within
 from anygauge.job.load import read_document
 
 # The job's key that each must agree with, and the native one.
@@ -44,7 +44,7 @@ _KEYS = table(
         "scheduler.params.cos_min_ratio": into("schedule.min_lr", float, 1e-4),
         "zero_optimization.stage": into("parallel.sharding", Any),
     },
-    changed(
+    differs(
         "the warm-up starts at 0, and the fall ends there",
         "scheduler.params.warmup_min_lr scheduler.params.warmup_min_ratio",
         0,
@@ -62,7 +62,7 @@ _KEYS = table(
         """progressive_layer_drop.enabled curriculum_learning.enabled data_efficiency.enabled elasticity.enabled
         quantize_training.enabled compression_training.* sparse_attention.* zero_optimization.zenflow.*""",
     ),
-    changed("the warm-up is linear", "scheduler.params.warmup_type", "linear"),
+    differs("the warm-up is linear", "scheduler.params.warmup_type", "linear"),
     no_effect("the schedule follows the run's own steps", "scheduler.params.last_batch_iteration"),
     no_effect("the kernels are ours", "optimizer.params.torch_adam optimizer.params.fused optimizer.legacy_fusion"),
     no_effect("it is a comment", "_* comment"),
@@ -135,12 +135,12 @@ def read_deepspeed(job: Reading, file: Reading, data_ranks: int) -> None:
     if type(total := _stated(file, "train_batch_size")) is int and not job.ranks() and total % per_rank == 0:
         job.batch_by_ranks(per_rank, total // per_rank)
     if not file.has("gradient_clipping") and job["max_grad_norm"]:
-        job.change("max_grad_norm", "it is applied, though the DeepSpeed file has no gradient_clipping")
+        job.differ("max_grad_norm", "it is applied, though the DeepSpeed file has no gradient_clipping")
     for key, default in _ADAM_DEFAULTS.items() if file["optimizer.type"] else ():
         name, value = expected[key]
         scheduled = name == "learning_rate" and file.has("scheduler.params.warmup_max_lr")
         if not file.has(key) and value != default and not scheduled:
-            job.change(name, f"it is applied, where DeepSpeed takes {default} as its file has no {key}")
+            job.differ(name, f"it is applied, where DeepSpeed takes {default} as its file has no {key}")
     _own_settings(file, job["learning_rate"])
 
 
@@ -160,7 +160,7 @@ def _own_settings(file: Reading, peak: Any) -> None:
         has_floor = shape == "cosine" and isinstance(peak, float)
         file.settings["schedule.min_lr"] = peak * file["scheduler.params.cos_min_ratio"] if has_floor else None
         if shape:
-            file.change(
+            file.differ(
                 "scheduler.type",
                 f"{shape} as in transformers: the warm-up is linear, and the rate is not a step behind",
             )

@@ -49,7 +49,8 @@ def read_lora(job: Reading, every_linear: bool = False) -> None:
         named = [name for found in filter(None, stacks) for name in _EXPERTS[found[1]]]
         job.settings["lora.experts"] = "all"
         job.settings["lora.targets"] = targets if targets == "all" else list(dict.fromkeys([*targets, *named]))
-        job.change("lora_target_parameters", "a dense or shared MLP with projections of these names is adapted too")
+        if targets != "all" and not set(named) <= set(targets):
+            job.differ("lora_target_parameters", "a dense or shared MLP with projections of these names is adapted too")
 
 
 def without_lora(job: Reading, why: str) -> None:
@@ -63,7 +64,7 @@ def read_lora_plus(job: Reading) -> None:
         return job.pass_over("it is switched off, or no new adapter trains", "loraplus_lr_ratio")
     job.settings["optimizer.param_groups"] = [{"match": ["*.lora_B.*"], "lr_scale": ratio}]
     if job.settings.get("lora.extra_modules") or "embed_tokens" in job.settings["lora.targets"]:
-        job.change("loraplus_lr_ratio", "vectors that train in full, and LoRA on the embedding, keep the usual rate")
+        job.differ("loraplus_lr_ratio", "vectors that train in full, and LoRA on the embedding, keep the usual rate")
     return None
 
 
@@ -88,7 +89,7 @@ def _targets(job: Reading) -> Any:
     if any(re.search(r"(^|\.)\d+\.", name) for name in names):
         job.refuse(key, "adapting only some of the layers is not supported")
     elif any("." in name and not name.startswith(("self_attn.", "linear_attn.")) for name in names):
-        job.change(key, "every module is adapted whose name ends as one of these does")
+        job.differ(key, "every module is adapted whose name ends as one of these does")
     return list(dict.fromkeys(name.rpartition(".")[2] for name in names))
 
 

@@ -95,4 +95,4 @@ def _plateau(job: Reading, options: Reading, warmup: int | None) -> None:
         job.settings["schedule.end_step"] = warmup + stable + decay
     elif (stable, decay) != (None, None):
         remedy = "Give warmup_steps, num_stable_steps and num_decay_steps to place it elsewhere"
-        job.change("lr_scheduler_kwargs", f"the fall ends with the run. {remedy}")
+        job.differ("lr_scheduler_kwargs", f"the fall ends with the run. {remedy}")

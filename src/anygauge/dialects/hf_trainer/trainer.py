@@ -88,7 +88,13 @@ def _step(job: Reading, data_ranks: int) -> None:
         job.settings["train.steps"] = None
     job.settings["data.shuffle"] = job.choose("train_sampling_strategy", _SAMPLING)
     if plain(job["train_sampling_strategy"]) == "group_by_length":
-        job.change("train_sampling_strategy", "a step's rows are drawn at random, as nothing is padded")
+        job.differ("train_sampling_strategy", "a step's rows are drawn at random, as nothing is padded")
+    if job["dataloader_drop_last"] and job["gradient_accumulation_steps"] == 1:
+        job.settings["data.drop_last"] = True
+    elif job["dataloader_drop_last"]:
+        job.differ("dataloader_drop_last", "an epoch's last step keeps the rows of its last, short micro-batch")
+    if not job["average_tokens_across_devices"] and data_ranks > 1:
+        job.differ("average_tokens_across_devices", "every token weighs the same. Set train.loss_group_size")
 
 
 def _intervals(job: Reading) -> None:

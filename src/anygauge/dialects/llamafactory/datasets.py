@@ -122,7 +122,7 @@ def _entry(
     if text:
         columns = {"text": named["prompt"]} if not source["source"].lower().endswith(".txt") else {}
         if dataset["columns.query"]:
-            dataset.change("columns.query", "only the prompt's column is read as text")
+            dataset.differ("columns.query", "only the prompt's column is read as text")
     else:
         fields = dataset.choose("formatting", _FORMATS) or {}
         usual = {
@@ -134,10 +134,10 @@ def _entry(
         columns |= {"reasoning_content": None, "context": None, "label": dataset["columns.kto_tag"]}
         columns |= _unusual(dataset, _MESSAGE_FIELDS | _SIDES)
         if columns["label"]:
-            dataset.change("columns.kto_tag", "the rows that it marks as good are trained on, and the others left out")
+            dataset.differ("columns.kto_tag", "the rows that it marks as good are trained on, and the others left out")
     if rows := dataset["num_samples"]:
         source["max_rows"] = min(rows, most or rows)
-        dataset.change("num_samples", "the first rows are taken, each once, and not a random sample")
+        dataset.differ("num_samples", "the first rows are taken, each once, and not a random sample")
     return source | {name: each for name, each in (("columns", columns), ("roles", _unusual(dataset, _ROLES))) if each}
 
 
@@ -164,7 +164,7 @@ def _on_the_hub(dataset: Reading, key: str) -> dict[str, str]:
     if not split.replace("_", "").replace("-", "").isalnum():
         dataset.refuse("split", "only a whole split is read. Use num_samples or max_samples")
     if folder and split == "train":
-        dataset.change("folder", "every data file in it is read, whichever split it is named for")
+        dataset.differ("folder", "every data file in it is read, whichever split it is named for")
     if folder:
         return {"source": f"{name}:{folder}/*" + f"{split}*" * (split != "train")}
     is_usual = (split, key) in (("train", "data.train"), ("validation", "data.val"))
@@ -186,7 +186,7 @@ def _mixture(job: Reading, sources: int) -> None:
         return job.pass_over("every row is taken once an epoch", "interleave_probs")
     job.settings["data.weights"] = job["interleave_probs"] or [1.0] * sources
     if job["max_steps"] <= 0:
-        job.change(
+        job.differ(
             "mix_strategy", "an epoch is as many rows as the data sets have together. Set max_steps to fix the length"
         )
     return None

@@ -51,6 +51,9 @@ def translate(job: Reading) -> None:
     job.require("model_name_or_path")
     if job["export_dir"]:
         return _export(job)
+    if job["template"] == "qwen25":
+        job.replace("template", "qwen")
+        job.differ("template", "a fork's name for qwen, which here trains the line end after an answer too")
     job.replace("template", _SAME_TEXT.get(job["template"], job["template"]))
     if job["do_train"] is False or (not job["do_train"] and (job["do_eval"] or job["do_predict"])):
         job.refuse("do_train", "this job trains nothing. Use anygauge eval or anygauge chat")
@@ -80,7 +83,7 @@ def _trainer(job: Reading) -> None:
         job, "llamafactory", tensor * pipeline * context, job["expert_model_parallel_size"] // (tensor * context) or 1
     )
     if any(map(job.has, MODEL_RANKS)):
-        job.change(
+        job.differ(
             "the loss", "every trained token of a step weighs the same, and not each of Megatron's micro-batches"
         )
     if any(map(job.has, OF_BRIDGE.split())) and job.settings.get("lora.alpha"):
@@ -105,7 +108,7 @@ def _model(job: Reading) -> None:
         job.settings["model.revision"] = None
     if job["moe_aux_loss_coef"]:
         job.settings["train.balance_loss_weight"] = job["moe_aux_loss_coef"]
-        job.change("moe_aux_loss_coef", "the balancing loss is taken over each example, and not over a micro-batch")
+        job.differ("moe_aux_loss_coef", "the balancing loss is taken over each example, and not over a micro-batch")
     if not plain(job["rope_scaling"]) or job.overridden("model.overrides.rope_scaling"):
         job.pass_over("it is switched off, or overridden", "rope_scaling")
     elif job["cutoff_len"] <= _FEWEST_POSITIONS:
@@ -165,10 +168,12 @@ def _added_tokens(job: Reading) -> None:
     elif job["resize_vocab"]:
         job.change("resize_vocab", "the vocabulary grows only for the tokens in model.added_tokens")
     how = "new rows start from the mean of old ones, with no noise, and the tables grow only as far as they must"
-    if plain(job["finetuning_type"]) == "lora" and not job["additional_target"]:
+    if only_rows := plain(job["finetuning_type"]) == "lora" and not job["additional_target"]:
         how += ". Only those rows train, not both whole tables"
     for key in given:
-        job.change(key, how + (". They are ordinary tokens, which answers show" if "special" in key else ""))
+        job.judge(
+            key, "changed", how + ". They are ordinary tokens, which answers show" * ("special" in key), only_rows
+        )
 
 
 def _preferences(job: Reading, stage: Any) -> None:
@@ -213,11 +218,11 @@ def _tokens(job: Reading, pretrains: bool) -> None:
         settings["data.thinking"] = None
         job.pass_over("the template has no reasoning", "enable_thinking")
     elif "enable_thinking" in job.found.verdicts and not job.has("enable_thinking"):  # null is a mode of its own
-        job.change("enable_thinking", "as with true, an answer with no reasoning trains an empty one")
+        job.differ("enable_thinking", "as with true, an answer with no reasoning trains an empty one")
     if job.has("max_source_length") or job.has("max_target_length"):
         settings["data.seq_len"] = job["max_source_length"] + job["max_target_length"]
         for key in filter(job.has, ("max_source_length", "max_target_length")):
-            job.change(key, f"question and answer share one limit of {settings['data.seq_len']:,} tokens, as today")
+            job.differ(key, f"question and answer share one limit of {settings['data.seq_len']:,} tokens, as today")
     packs = job["packing"] or job["neat_packing"]
     settings["data.seq_len"] -= bool(packs)  # as the original does, though not for its own default of packing
     if pretrains:

@@ -45,6 +45,7 @@ _KEYS = table(
         "output_dir": to("output", str, "outputs/v1"),
         "micro_batch_size": into("train.batch_size", PositiveInt, 1),
         "global_batch_size": into("train.batch_size", PositiveInt),
+        "batching_strategy": into("data.mode", Any, "normal"),
         "cp_size": into("train.batch_size", PositiveInt, 1),
         "cutoff_len": to("data.seq_len", PositiveInt, 2048),
         "learning_rate": to("optimizer.lr", NonNegativeFloat, 1e-4),
@@ -71,7 +72,6 @@ _KEYS = table(
     within("optim_config", {**_MUON}),
     DPO_VARIANTS,
     changed("checkpoints follow save_steps", "save_epochs"),
-    refused("a batch that is counted in tokens", "batching_strategy", "normal", "padding_free"),
     refused("another 4-bit type than NF4", "quant_config.quantization_type", "nf4"),
     refused("exporting (use anygauge export)", "peft_config.export_dir"),
     refused("a schedule from a plugin", "lr_scheduler_config"),
@@ -87,7 +87,7 @@ _KEYS = table(
 )
 _DATASET_KEYS = table(
     {"path": into("data.train", str), "split": into("data.train", str), "converter": into("data.columns", Any)},
-    {"size": into("max_rows", PositiveInt)},
+    {"size": into("its sample", PositiveInt)},
     no_effect("the path says where it is", "source"),
     refused("a stream, or rows that are drawn again", "streaming weight"),
 )
@@ -111,13 +111,23 @@ def _translate(job: Reading) -> None:
     else:
         job.settings["data.mode"] = "rows"
     read_launch_variables(job)
-    if job["global_batch_size"]:
-        job.settings["train.batch_size"] = job["global_batch_size"]
+    job.settings |= {"data.train_on": "llamafactory_v1", "data.drop_last": True}
+    _step(job)
+
+
+def _step(job: Reading) -> None:
+    micro, whole = job["micro_batch_size"], job["global_batch_size"]
+    if job.choose("batching_strategy", {"normal": False, "padding_free": False, "dynamic_padding_free": True}):
+        if job.settings.get("data.mode") != "rows":
+            job.refuse("batching_strategy", "pairs can't be packed")
+        job.settings |= {"data.mode": "packs", "data.attend_across_documents": False}
+        job.settings |= {"data.pack_factor": micro, "data.pack_bins": 1}
+        job.change("batching_strategy", "a pack holds rows of one data set, and the same ones in every epoch")
+        micro, whole = 1, whole and max(1, whole // micro)
+    if whole:
+        job.settings["train.batch_size"] = whole
     else:
-        job.batch_by_ranks(job["micro_batch_size"], job.data_ranks(job["cp_size"]))
-    job.change(
-        "the rows", "a conversation is one example, and not one for each answer. An answer ends at its end token"
-    )
+        job.batch_by_ranks(micro, job.data_ranks(job["cp_size"]))
 
 
 def _what_trains(job: Reading) -> None:
@@ -146,13 +156,12 @@ def _datasets(job: Reading) -> bool:
         dataset.require("path")
         kinds.add(kind := dataset.choose("converter", {each: each for each in (None, "alpaca", "sharegpt", "pair")}))
         sources.append(source(dataset, dataset["path"], None, "split"))
-        if kind == "alpaca":
-            dataset.change("converter", "an input follows its instruction on a new line")
         if dataset["size"]:
-            sources[-1]["max_rows"] = dataset["size"]
-            dataset.change("size", "the first rows are taken, each once, and not a random sample")
+            sources[-1]["sample"] = dataset["size"]
+            dataset.change("size", "no row is drawn again before all have been")
+            if kind not in ("alpaca", "pair"):
+                dataset.differ("size", "it counts conversations, and not their answers")
     set_sources(job, "data.train", sources)
-    job.settings["data.thinking"] = False if kinds == {"alpaca"} else None  # it asks for none where a row has none
     return "pair" in kinds
 
 

@@ -3,6 +3,7 @@
 from anygauge.dialects.dialect import Dialect
 from anygauge.dialects.reading import Reading
 from anygauge.dialects.torchtitan.data import read_data
+from anygauge.dialects.torchtitan.groups import read_groups
 from anygauge.dialects.torchtitan.keys import KEYS
 from anygauge.dialects.torchtitan.layout import read_layout
 from anygauge.dialects.torchtitan.model import read_model
@@ -15,6 +16,7 @@ def _translate(reading: Reading) -> None:
     data_ranks = read_layout(reading, flavour)
     read_data(reading, flavour, data_ranks)
     read_training(reading)
+    read_groups(reading, flavour)
 
 
 DIALECT = Dialect("torchtitan", KEYS, _translate, file_flag="job.config_file", with_named=with_named_config)

@@ -18,13 +18,15 @@ _DATA_SETS = {  # where each is by default, and its split of C4
     "alpaca": ("tests/assets/alpaca", None),
 }
 _FILE_KINDS = ("*.json*", "*.parquet")
+_PACKS_AT_ONCE = 8
 _TOKENS_IN_A_C4_FILE = 10**8  # at least: each of the 1,024 has over 350,000 documents
 
 
 def read_data(reading: Reading, flavour: Flavour | None, data_ranks: int) -> None:
     batch, seq_len = reading.native("train.batch_size"), reading["training.seq_len"]
     batch = batch if type(batch) is int and batch > 0 else 1  # the job's own check tells what is wrong
-    tokens = None if reading.overridden("train.epochs") else reading["training.steps"] * batch * (seq_len + 1)
+    factor = reading.settings.get("data.pack_factor") or 1
+    tokens = None if reading.overridden("train.epochs") else reading["training.steps"] * batch * factor * (seq_len + 1)
     reading.settings |= {
         "data.train": _source(reading, "training", "data.train", tokens),
         "data.columns": None if reading.overridden("data.train") else {"text": "text"},  # whatever else it has
@@ -56,10 +58,10 @@ def read_data(reading: Reading, flavour: Flavour | None, data_ranks: int) -> Non
         rows = reading["validation.local_batch_size"]
     if not reading["version"] and reading["validation.seq_len"] != seq_len:
         reading.change("validation.seq_len", f"held-out windows are as long as those of training, {seq_len} tokens")
-    if (windows := reading["validation.steps"] * rows * data_ranks) > 0:
+    if (windows := reading["validation.steps"] * max(1, rows // factor) * data_ranks) > 0:
         reading.settings["train.eval_batches"] = batches = -(-windows // batch)
         if windows % batch:
-            reading.change("validation.steps", f"{batches * batch} windows, not {windows}, to make whole batches")
+            reading.change("validation.steps", f"{batches * batch} examples, not {windows}, to make whole batches")
     return None
 
 
@@ -73,17 +75,17 @@ def _read_grain(reading: Reading) -> None:
     elif not reading.overridden("data.train"):
         settings["data.columns"] = columns
     if is_text and reading.choose("dataloader.packing", {"ConcatThenSplitPackingConfig": True}):
-        settings |= {"data.windows_overlap": True, "data.predict_across_documents": False}
-        reading.change("dataloader.packing", "a document's EOS takes a place too, and each window's end cuts documents")
+        settings |= {"data.mode": "joined", "data.windows_overlap": None}
     elif not is_text and reading.choose("dataloader.packing", {"FirstFitPackingConfig": True}):
         settings |= {
             "data.mode": "packs",
             "data.windows_overlap": None,
             "data.add_bos": None,
             "data.drop_long_rows": True,
+            "data.pack_bins": _PACKS_AT_ONCE,
         }
-        how = "rows are packed our own way, and the template alone adds BOS or EOS"
-        reading.change("dataloader.packing", how)
+        how = "the template alone adds BOS or EOS, and a row's last token takes a place"
+        reading.differ("dataloader.packing", how)
 
 
 def _source(reading: Reading, section: str, native: str, tokens: int | None) -> Any:

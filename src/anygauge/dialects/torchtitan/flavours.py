@@ -111,6 +111,13 @@ _DEEPSEEK_V32 = {
     "671B_debug_128die": _sparse(129_280, 7168, 18_432, 61, 128, 3, 2048, 256, 8, 2.5),
 }
 
+# They replace these keys of whichever model hf_transformers.model names.
+TRANSFORMERS_FLAVOURS = {
+    name: dict(zip((*_SIZES[1:], "head_dim", "num_key_value_heads"), sizes, strict=False))
+    | {"rms_norm_eps": 1e-5, "rope_theta": 10_000.0, "attention_bias": False, "initializer_range": 0.02}
+    for name, sizes in (("debugmodel", (256, 768, 2, 16, 16, 16)), ("full", (4096, 11_008, 32, 32, 128)))
+}
+
 FLAVOURS = {
     "llama3": _LLAMA3,
     "llama3_ft": _LLAMA3,

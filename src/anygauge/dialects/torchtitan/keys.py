@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from anygauge.dialects.rules import Renamed, Table, changed, into, no_effect, refused, table, to
+from anygauge.dialects.rules import Renamed, Table, changed, differs, into, no_effect, refused, table, to
 from anygauge.job.section import Ranks
 
 _Share = Annotated[float, Field(ge=0, le=1)]
@@ -24,6 +24,7 @@ _MAPPED: Table = {
     "model.flavor": into("model.source, model.overrides", str, "debugmodel"),
     "model.hf_assets_path": into("model.tokenizer", str, "./tests/assets/tokenizer"),
     "model.tokenizer_path": into("model.tokenizer", str),
+    "hf_transformers.model": into("model.source", str),
     "model.converters": into("nothing", list[str], ()),
     "optimizer.name": into("optimizer", str, "AdamW"),
     "optimizer.lr": to("optimizer.lr", NonNegativeFloat, 8e-4),
@@ -103,18 +104,19 @@ _OF_PYTHON_CONFIGS = table(
         "dataloader.source": into("data.train", Any),
         "dataloader.columns": into("data.columns", Any),
         "validator.dataloader.source": into("data.val", Any),
-        "optimizer.param_groups": into("optimizer.param_groups", list[str]),
+        "optimizer.param_groups": into("optimizer.param_groups", list[Any]),
         "override.imports": into("nothing", list[str], ()),
     },
     refused("this loss", "loss", "CrossEntropyLoss", "MTPLoss"),
     refused("this tokenizer", "tokenizer", "HuggingFaceTokenizer"),
     refused("dropping tokens", "model_spec.non_blocking_capacity_factor", 1),
     refused("a model that is changed in Python", "model_spec.model"),
-    changed("the data starts again at its end", "dataloader.repeat dataloader.infinite", True),
+    differs("the data starts again at its end", "dataloader.repeat dataloader.infinite", True),
     no_effect("the order of shuffled data is ours", "dataloader.seed dataloader.streaming_shuffle_buffer_size"),
     no_effect("held-out data is read like that for training", "validator.dataloader.*"),
     no_effect(
         "the kernels and the communication are ours",
+        "model_spec.pipelining_fn "
         "model_spec.moe_comm_backend model_spec.tp_gemm_backend loss.global_vocab_size training.disable_cuda_graphs "
         + _in("parallelism", "spmd_backend enable_fsdp_symm_mem context_parallel_ptrr_mask_key")
         + " compile.* debug.spmd_typechecking debug.detect_anomaly debug.batch_invariant",
@@ -167,7 +169,7 @@ KEYS = table(
     {"debug.moe_force_load_balance": into("train.forced_routing", bool, False)},
     refused("LocalSGD or DiLoCo", "fault_tolerance.semi_sync_method"),
     refused("a seed checkpoint, which no layout needs here,", "checkpoint.create_seed_checkpoint"),
-    changed("no code is imported, so whatever it alters is not altered", "experimental.custom_import"),
+    differs("no code is imported, so whatever it alters is not altered", "experimental.custom_import"),
     changed("weights and the optimizer's state stay in fp32", "training.dtype", "float32"),
     changed("gradients are summed in fp32", "training.mixed_precision_reduce", "float32"),
     {"metrics.enable_wandb": into("train.wandb_project", bool)},
@@ -175,11 +177,11 @@ KEYS = table(
     changed("nothing is estimated. Use anygauge plan", "memory_estimation.enable"),
     changed("runs are not bit for bit the same on an accelerator", "debug.deterministic"),
     changed("model/ is in fp32. Use anygauge export --dtype", "checkpoint.export_dtype", "float32"),
-    changed("a run resumes from its latest checkpoint", "checkpoint.load_step", -1),
-    changed("a run resumes with all of its state", "checkpoint.exclude_from_loading"),
+    differs("a run resumes from its latest checkpoint", "checkpoint.load_step", -1),
+    differs("a run resumes with all of its state", "checkpoint.exclude_from_loading"),
     changed("checkpoints are saved all the same", "checkpoint.load_only"),
     changed("the first checkpoint comes after the interval", "checkpoint.enable_first_step_checkpoint"),
-    changed("only weights are loaded, and the optimizer starts anew", "checkpoint.initial_load_model_only", True),
+    differs("only weights are loaded, and the optimizer starts anew", "checkpoint.initial_load_model_only", True),
     no_effect(
         "no code is imported. The keys of torchtitan-npu and of fault tolerance are known",
         "job.custom_config_module experimental.custom_args_module",

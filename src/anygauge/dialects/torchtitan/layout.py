@@ -56,11 +56,17 @@ def read_layout(reading: Reading, flavour: Flavour | None) -> int:
     data_ranks = in_group * _read_groups(reading)
 
     local, whole = reading["training.local_batch_size"], reading["training.global_batch_size"]
+    rows = local  # of a micro-batch
     if reading[_RANK_TOKENS] or (reading["version"] == "2026-08" and not reading.has("training.local_batch_size")):
         micro_batches = reading["parallelism.num_pp_microbatches"] if pipeline > 1 else 1
-        local = _windows(reading, _RANK_TOKENS, (reading[_RANK_TOKENS] or 16_384) * micro_batches)
+        rows = _windows(reading, _RANK_TOKENS, reading[_RANK_TOKENS] or 16_384)
+        local = rows * micro_batches
     if reading[_STEP_TOKENS] > 0:
         whole = _windows(reading, _STEP_TOKENS, reading[_STEP_TOKENS])
+    if reading["version"] == "2026-08" and rows and not reading.overridden("train.batch_size", "data.mode"):
+        if whole > 0 and whole % rows:
+            reading.refuse(_STEP_TOKENS, "it must be a whole number of micro-batches")
+        reading.settings["data.pack_factor"], local, whole = rows, local // rows, whole // rows  # one is an example
     if whole >= 0:
         reading.settings["train.batch_size"] = whole
         reading.pass_over("training.global_batch_size is set, and micro-batches are ours", "training.local_batch_size")

@@ -6,7 +6,7 @@ from typing import Any
 
 from anygauge.dialects.reading import Reading
 from anygauge.dialects.rules import OUR_FP8
-from anygauge.dialects.torchtitan.flavours import FLAVOURS, LATER_FLAVOURS, NPU_FLAVOURS, Flavour
+from anygauge.dialects.torchtitan.flavours import FLAVOURS, LATER_FLAVOURS, NPU_FLAVOURS, TRANSFORMERS_FLAVOURS, Flavour
 from anygauge.models.source import presets
 
 _FASTER_KERNELS = """npu_rms_norm npu_rope npu_permute npu_gmm npu_dsa npu_fusion_attention npu_expert_parallel
@@ -33,6 +33,10 @@ def read_model(reading: Reading) -> Flavour | None:
     flavour, config = None, dict[str, Any]()
     if reading.overridden("model.source"):
         reading.pass_over("model.source overrides it", "model.name", "model.flavor", "checkpoint.initial_load_path")
+    elif reading["model.name"] == "transformers_modeling_backend":
+        reading.require("hf_transformers.model")
+        reading.settings["model.source"] = weights or reading["hf_transformers.model"]
+        config = dict(reading.choose("model.flavor", TRANSFORMERS_FLAVOURS) or {})
     elif flavour := _flavour(reading, bool(weights)):
         reading.settings["model.source"] = weights or flavour.preset
         always_scaled = reading["version"] == "2026-08"
@@ -104,7 +108,7 @@ def _predictors(reading: Reading) -> dict[str, int]:
         reading.pass_over("training.num_mtp_modules is 0", "training.mtp_loss_weight")
         return {}
     reading.settings["train.mtp_weight"] = reading["training.mtp_loss_weight"]
-    reading.change(
+    reading.differ(
         "training.num_mtp_modules",
         "as in the published model, each has a final norm of its own and predicts only within the window. "
         "Their loss is logged as mtp_loss, apart from loss",
@@ -137,7 +141,7 @@ def _read_forcing(reading: Reading, flavour: Flavour | None) -> None:
         reading.pass_over("this model has no experts", "debug.moe_force_load_balance")
     elif reading["debug.moe_force_load_balance"]:
         reading.settings["train.forced_routing"] = True
-        reading.change(
+        reading.differ(
             "debug.moe_force_load_balance",
             "the experts' turns start again with each example, where torchtitan's run through a rank's micro-batch",
         )

@@ -182,14 +182,18 @@ class _Flattening:
                 yield f"model_spec.{key}", self._plain(value)
 
     def _optimizer(self, optimizer: Imported) -> _Keys:
-        *special, usual = optimizer.fields.pop("param_groups")
-        if special or usual.fields["pattern"] != ".*":
-            yield "optimizer.param_groups", [self._plain(each.fields["pattern"]) for each in (*special, usual)]
-        name, settings = self._plain(usual.fields["optimizer_name"]), usual.fields.get("optimizer_kwargs", {})
-        settings = {"lr": 1e-3, "betas": [0.9, 0.999], "weight_decay": 0.01 * (name == "AdamW")} | settings  # torch's
-        settings["beta1"], settings["beta2"] = settings.pop("betas")
-        yield from ((f"optimizer.{key}", self._plain(value)) for key, value in (settings | {"name": name}).items())
+        *special, usual = groups = [self._group(each.fields) for each in optimizer.fields.pop("param_groups")]
+        if special or usual["pattern"] != ".*":
+            yield "optimizer.param_groups", self._plain(groups)
+        yield from ((f"optimizer.{key}", value) for key, value in usual.items() if key != "pattern")
         yield from self._section("optimizer", optimizer)
+
+    def _group(self, fields: dict[str, Any]) -> dict[str, Any]:
+        name = fields["optimizer_name"]
+        usual = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.01 * (name == "AdamW")}  # torch's
+        settings = usual | fields.get("optimizer_kwargs", {}) | {"name": name, "pattern": fields["pattern"]}
+        settings["beta1"], settings["beta2"] = settings.pop("betas")
+        return {key: self._plain(value) for key, value in settings.items()}
 
     def _loader(self, name: str, loader: Any) -> _Keys:
         if _kind(loader) not in ("GrainDataLoader", "HuggingFaceTextDataLoader"):

@@ -25,12 +25,6 @@ def read_training(reading: Reading) -> None:
 def _read_optimizer(reading: Reading) -> None:
     if reading.choose("optimizer.name", {"AdamW": False, "Adam": True}) and reading["optimizer.weight_decay"]:
         reading.refuse("optimizer.name", "Adam's L2 penalty is not supported. Use AdamW, or no weight decay")
-    if reading.overridden("optimizer.param_groups"):
-        reading.pass_over("our own groups override them", "optimizer.param_groups")
-    elif reading["optimizer.param_groups"]:
-        reading.refuse(
-            "optimizer.param_groups", "our tensors have other names. Write them as optimizer.param_groups=..."
-        )
     reading.settings["optimizer.betas"] = [reading["optimizer.beta1"], reading["optimizer.beta2"]]
     reading.settings["optimizer.decay_norms"] = True
     if reading["optimizer.early_step_in_backward"]:
@@ -61,7 +55,7 @@ def _read_schedule(reading: Reading) -> None:
         "schedule.min_lr": min(peak, float(f"{peak * floor:.14g}")),  # 2.2e-05, not 2.2000000000000003e-05
     }
     if steps > end + 1:
-        reading.change("lr_scheduler.total_steps", "after these steps the rate stays at its floor")
+        reading.differ("lr_scheduler.total_steps", "after these steps the rate stays at its floor")
 
 
 def _read_checkpoints(reading: Reading) -> None:

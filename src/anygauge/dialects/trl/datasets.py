@@ -65,18 +65,17 @@ def _columns(job: Reading, trainer: str) -> dict[str, Any]:
 
 
 def _mixed(dataset: Reading, columns: dict[str, Any]) -> list[Entry]:
-    own = _part(dataset, "weight", dataset["weight"])
+    own = _part(dataset, "weight", dataset["weight"], "sample")
     if kept := dataset["columns"]:
         own["columns"] = dict.fromkeys(name for name in _SELECTABLE if name not in kept) | columns
     return [each | own for each in sources_of(dataset)] if dataset["weight"] else []
 
 
-def _part(reading: Reading, key: str, weight: float) -> Entry:
+def _part(reading: Reading, key: str, weight: float, how: str) -> Entry:
     if weight > 1:
         reading.refuse(key, "a data set's rows can't be taken more than once")
     elif 0 < weight < 1:
-        reading.change(key, "that share is taken from the start of the data set, and not at random")
-        return {"share": weight}
+        return {how: weight}
     return {}
 
 
@@ -86,11 +85,11 @@ def _mixer(job: Reading) -> None:
     for key, word in (("data.train", "train"), ("data.val", "test")):
         sources = []
         for place, (name, weight) in enumerate(mixer.items()):
-            part = _part(job, "dataset_mixer", weight) if word == "train" else {}
+            part = _part(job, "dataset_mixer", weight, "share") if word == "train" else {}
             for split in (each for each in job["dataset_splits"] if word in each and weight):
                 given = {"path": name, "name": next(iter(configs[place:]), None), "split": split}
                 dataset = job.side_file(_KEYS, given, f"dataset_mixer[{place}]")
                 sources += [each | part for each in sources_of(dataset)]
         set_sources(job, key, sources)
     if not job.has("auto_insert_empty_system_msg"):
-        job.change("auto_insert_empty_system_msg", "no empty system message is added, as that release did by default")
+        job.differ("auto_insert_empty_system_msg", "no empty system message is added, as that release did by default")

@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from anygauge.dialects.hf_trainer.keys import TRAINER_KEYS
 from anygauge.dialects.hf_trainer.lora import LORA_KEYS
-from anygauge.dialects.rules import Renamed, changed, into, no_effect, refused, table, to, with_defaults
+from anygauge.dialects.rules import Renamed, changed, differs, into, no_effect, refused, table, to, with_defaults
 from anygauge.dialects.trl.methods import METHOD_KEYS
 
 SFT_KEYS = table(
@@ -75,11 +75,12 @@ _DATA = table(
         "eos_token": to("data.eos_token", str),
         "max_length": into("data.seq_len", PositiveInt, 1024),
         "max_seq_length": Renamed("max_length"),
+        "truncation_mode": into("data.max_prompt_len", Any),
         "shuffle_dataset": into("data.shuffle", bool),
     },
     changed("the data is fetched and tokenized first, and shuffled as a whole", "streaming dataset_streaming"),
-    changed("no empty system message is added", "auto_insert_empty_system_msg"),
-    refused("cutting a row at its start", "truncation_mode truncation_side", "keep_start", "right"),
+    differs("no empty system message is added", "auto_insert_empty_system_msg"),
+    refused("cutting a row at its start", "truncation_side", "right"),
     no_effect("train.seed fixes the order of the rows, and which are held out", "dataset_mixture.seed"),
     no_effect("tokenizing is ours", "dataset_num_proc preprocessing_num_workers dataset_batch_size"),
 )

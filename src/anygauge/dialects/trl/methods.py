@@ -12,7 +12,7 @@ from anygauge.dialects.rules import Renamed, Table, changed, into, no_effect, pl
 _BETA: Table = {"beta": into("the method's beta, or grpo.kl_weight", NonNegativeFloat)}
 _LOSS: Table = {"loss_type": into("train.method, or grpo.mean_over", list[str])}
 _DROPOUT: Table = {"disable_dropout": into("lora.dropout", bool)}
-_PROMPT = changed("a prompt is not cut by itself, as in TRL 1.0 and later", "max_prompt_length", None)
+_PROMPT: Table = {"max_prompt_length": into("data.max_prompt_len", PositiveInt)}
 _REFERENCE = table(
     refused("a reference that follows the model", "sync_ref_model"),
     no_effect("it belongs to a moving reference", "ref_model_mixup_alpha ref_model_sync_steps"),
@@ -125,7 +125,11 @@ def read_method(job: Reading, trainer: str, model_ranks: int = 1) -> None:
         job.settings["lora.dropout"] = None
         job.pass_over("the trainer switches dropout off", "lora_dropout")
     if not samples and job["max_completion_length"]:
-        job.change("max_completion_length", "an answer is cut only where its row exceeds data.seq_len")
+        job.differ("max_completion_length", "an answer is cut only where its row exceeds data.seq_len")
+    if trainer == "grpo" or (trainer == "dpo" and job.settings.get("data.train_on") == "trl"):
+        job.settings["data.max_prompt_len"] = job["max_prompt_length"]
+    elif job["max_prompt_length"] and "max_prompt_length" in own:
+        job.differ("max_prompt_length", "a prompt is not cut by itself, as in TRL 1.0 and later")
     if trainer == "grpo":
         _grpo_step(job, model_ranks)
     _READERS[trainer](job)
@@ -154,13 +158,13 @@ def _dpo(job: Reading) -> None:
 
 def _kto(job: Reading) -> None:
     _loss(job, "kto")
-    job.change("the baseline", "KTO's KL estimate is taken over a whole step, and not over each micro-batch")
+    job.differ("the baseline", "KTO's KL estimate is taken over a whole step, and not over each micro-batch")
     weights = [job["desirable_weight"], job["undesirable_weight"]]
     job.settings |= {"train.method": "kto", "train.kto_beta": _beta(job), "train.kto_weights": weights}
 
 
 def _orpo(job: Reading) -> None:
-    job.change("the loss", "the paper's. TRL's cross-entropy covers the prompt too, and it adds BOS and EOS to a chat")
+    job.differ("the loss", "the paper's. TRL's cross-entropy covers the prompt too, and it adds BOS and EOS to a chat")
     job.settings |= {"train.method": "orpo", "train.orpo_beta": _beta(job)}
 
 
@@ -171,7 +175,7 @@ def _simpo(job: Reading) -> None:
         job.replace("simpo_gamma", job["gamma_beta_ratio"] * job["beta"])
     elif job["loss_type"] != ["simpo"] or job["cpo_alpha"]:
         job.refuse("cpo_alpha", "of CPO's losses only SimPO is supported, which is loss_type simpo with cpo_alpha 0")
-    job.change("the tokens", "a chat has those that its template writes, with no BOS or EOS added")
+    job.differ("the tokens", "a chat has those that its template writes, with no BOS or EOS added")
     job.settings |= {"train.method": "simpo", "train.simpo_beta": _beta(job), "train.simpo_gamma": job["simpo_gamma"]}
 
 
@@ -188,7 +192,7 @@ def _grpo(job: Reading) -> None:
     if job["beta"] and job["use_bias_correction_kl"] is False:
         job.refuse("use_bias_correction_kl", "the KL term always has its unbiased gradient")
     if (loss := _loss(job, *_MEANS)) == "bnpo":
-        job.change("loss_type", "every token of a step weighs the same, and not of each micro-batch")
+        job.differ("loss_type", "every token of a step weighs the same, and not of each micro-batch")
     job.settings |= {
         "train.method": "grpo",
         "grpo.rewards": ["model"] * bool(job["reward_model_name_or_path"]) + rewards,

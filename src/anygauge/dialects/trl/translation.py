@@ -44,7 +44,7 @@ def _model(job: Reading) -> None:
         job.change("dtype", "trained weights and AdamW's moments stay in fp32, so that small updates count")
     if job["router_aux_loss_coef"]:
         job.settings["train.balance_loss_weight"] = job["router_aux_loss_coef"]
-        job.change("router_aux_loss_coef", "the balancing loss is taken over each example, and not over a micro-batch")
+        job.differ("router_aux_loss_coef", "the balancing loss is taken over each example, and not over a micro-batch")
     elif not job.has("router_aux_loss_coef"):
         how = "a mixture gets no balancing loss, where TRL takes its config's. Set train.balance_loss_weight"
         job.judge("router_aux_loss_coef", "mapped", how)
@@ -65,6 +65,11 @@ def _tokens(job: Reading, trainer: str) -> None:
         settings["data.system"] = job["system_prompt"]
     else:
         job.pass_over("only GRPO's prompts get it", "system_prompt")
+    usual_cut = "keep_end" if trainer == "dpo" and job["max_prompt_length"] else "keep_start"
+    if job["truncation_mode"] == "keep_start" != usual_cut:
+        job.differ("truncation_mode", "beside max_prompt_length, a long pair keeps its end")
+    elif job["truncation_mode"] not in (None, usual_cut):
+        job.refuse("truncation_mode", "cutting a row at its start is not supported")
     if trainer == "gkd":
         settings["data.train_on"] = "last_answer"
     if trainer != "sft":
@@ -72,10 +77,10 @@ def _tokens(job: Reading, trainer: str) -> None:
     settings["data.mode"] = "rows"
     if job["assistant_only_loss"]:
         settings["data.train_on"] = "answers"
-        job.change("assistant_only_loss", "each answer trains up to its end token, whatever `{% generation %}` marks")
+        job.differ("assistant_only_loss", "each answer trains up to its end token, whatever `{% generation %}` marks")
     elif job["completion_only_loss"] is False:
         settings["data.train_on"] = "all"
-        job.change(
+        job.differ(
             "completion_only_loss", "every prompt goes through the template, and trains up to the last end token"
         )
     if job["dataset_mixer"] and not job.has("packing"):

@@ -136,7 +136,7 @@ def _step(
 
 def _mock_batch(job: Job, spec: ModelSpec, engine: Engine, budget: int) -> Batch:
     """A whole step is dealt. Of this rank's share, as few micro-batches are kept as reach all of the code."""
-    examples, length, vocabulary = job.train.batch_size, job.data.seq_len, spec.family.vocab_size
+    examples, length, vocabulary = job.train.batch_size, job.data.example_len, spec.family.vocab_size
     if spec.family.has_position_table:  # rows may well be shorter than data.seq_len
         length = min(length, spec.config.max_positions or length)
     if answers := engine.loss.answers:

@@ -131,6 +131,12 @@ def _warn_of_cut_rows(file: TokenFile, reporter: Reporter) -> None:
             f"{file.path.name}: the chat template leaves out part of {tally.with_omissions:,} rows, such as a system "
             "message, or earlier reasoning under data.train_on=all. A named data.template keeps all of it."
         )
+    if tally.with_odd_labels:
+        reporter.warn(
+            f"{file.path.name}: as in Axolotl, {tally.with_odd_labels:,} rows train no end token, so the model may not "
+            "learn to stop, or train the wrong tokens, since the template rewrites earlier answers. "
+            "data.train_on=answers mends both."
+        )
     if tally.with_special_tokens:
         reporter.warn(
             f"{file.path.name}: {tally.with_special_tokens:,} rows spell out a special token, such as "

@@ -96,7 +96,7 @@ class CheckpointModel:
             data = record.job.data
             files = [Path(each.source) for each in data.entries("train")]
             fills_windows = self.checkpoint.progress.tokens % data.seq_len == 0
-            chats = data.mode not in ("windows", "blocks") and not (data.mode == "auto" and fills_windows)
+            chats = data.mode not in ("windows", "blocks", "joined") and not (data.mode == "auto" and fills_windows)
             if self.run.model_files.exist():
                 chats = (self.run.model / CHAT_TEMPLATE_FILE).exists()
             return {"files": [file.name for file in files], "examples": None, "chats": chats, "thinks": False}

@@ -52,7 +52,7 @@ def with_kept_splits(datasets: Datasets, data: DataSection, legs: tuple[DataLeg,
 
 def planned_legs(job: Job, datasets: Datasets) -> list[DataLeg]:
     data, sources = job.data, source_facts(datasets, bool(job.data.val_size))
-    batching, section = Batching.of(job.train, data.shuffle, datasets.train.whole_epochs), data.model_dump(mode="json")
+    batching, section = Batching.of(job.train, data, datasets.train.whole_epochs), data.model_dump(mode="json")
     mixtures = [(0, data.weights), *((phase.after_step, phase.weights) for phase in data.phases)]
     if data.phases and (empty := [each.name for each in sources if not each.size]):
         raise InputError(f"data.val_size and data.test_size take all of {empty[0]}, leaving none to train.")

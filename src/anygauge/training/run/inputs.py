@@ -28,6 +28,7 @@ from anygauge.losses import choose_loss
 from anygauge.models.language_model import LanguageModel
 from anygauge.models.loss import Loss
 from anygauge.models.spec import ModelSpec
+from anygauge.optim.schedule import steps_of_epochs
 from anygauge.parallel.world import World
 from anygauge.training.reporting.reporter import Reporter
 from anygauge.training.run.companion import Companion, find_companion
@@ -67,7 +68,7 @@ class Inputs:
         data, examples = self.job.data, self.datasets.train
         if (self.past or data.phases) and len(self.course.legs) > 1:
             return self.course
-        batching = Batching.of(self.job.train, data.shuffle, examples.whole_epochs)
+        batching = Batching.of(self.job.train, data, examples.whole_epochs)
         return batching.order(examples.sizes if data.weights else [len(examples)], data.weights)
 
     @property
@@ -77,7 +78,7 @@ class Inputs:
             return steps_within(train.tokens, self.course.tokens_after)
         if train.examples and not train.steps:
             return self.order.steps_within(train.examples) * self.job.grpo.passes
-        return train.steps or self.order.steps_for(train.epochs) * self.job.grpo.passes
+        return train.steps or steps_of_epochs(self.job, self.order, len(self.datasets.train)) * self.job.grpo.passes
 
     def stored_legs(self) -> list[dict[str, Any]]:
         return list(map(asdict, self.course.legs))

@@ -74,6 +74,8 @@ def with_recorded_choices(job: Job, earlier: Record) -> Job:
         # A submitted job reaches its ranks as native keys, so its run has no record of the basis.
         same = stored % batch.basis == 0 if earlier.batch_basis is None else earlier.batch_basis == batch.basis
         job.train.batch_size = stored if same else batch.total
+        if job.train.batch_size != batch.total:  # one rank alone has no groups
+            job.train.loss_group_size = earlier.job.train.loss_group_size
     if job.model.revision is None and job.model.source == earlier.job.model.source:
         job.model.revision = earlier.job.model.revision
     if job.distill.revision is None and job.distill.teacher == earlier.job.distill.teacher:
