@@ -187,6 +187,7 @@ def _preferences(job: Reading, stage: Any) -> None:
         job.settings["train.method"] = "reward"
         return
     if stage == "kto":
+        job.differ("the baseline", "KTO's KL estimate is taken over a whole step, and not over each micro-batch")
         weights = [job["kto_chosen_weight"], job["kto_rejected_weight"]]
         job.settings |= {"train.method": "kto", "train.kto_beta": job["pref_beta"], "train.kto_weights": weights}
     else:
@@ -244,9 +245,9 @@ def _defaults_that_differed(job: Reading) -> None:
     applies = {"cutoff_len": not job.has("max_source_length")}
     for key, difference in _DEFAULTS_OF_2023.items():
         if not job.has(key) and applies.get(key, job.settings.get("lora.alpha")):
-            job.judge(key, "changed" if is_old else "mapped", difference)
+            job.judge(key, "changed" if is_old else "mapped", difference, is_old)
     if job["template"] in _TEMPLATES_OF_2023 and not job.overridden("data.template"):
-        job.judge("template", "changed" if is_old else "mapped", _TEMPLATES_OF_2023[job["template"]])
+        job.judge("template", "changed" if is_old else "mapped", _TEMPLATES_OF_2023[job["template"]], is_old)
 
 
 def _export(job: Reading) -> None:
