@@ -9,6 +9,7 @@ import json
 import os
 import tempfile
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 os.environ["TRITON_INTERPRET"] = "1"
@@ -22,7 +23,7 @@ from workloads import RANK, WORKLOADS
 
 from anygauge.data.examples import as_segment
 from anygauge.data.packing import pack
-from anygauge.job.schema import LoraSection, ModelSection
+from anygauge.job.schema import LoraSection, ModelSection, TrainSection
 from anygauge.kernels import dispatch
 from anygauge.kernels.dispatch import Fast
 from anygauge.kernels.triton import launching
@@ -50,9 +51,27 @@ class Launches(TorchDispatchMode):
         return result
 
     def note(self, name, touched):
+        """`touched` is an operator's arguments, options and result, or a kernel's arguments by name."""
         self.names[name] += 1
-        tensors = {id(each): each for each in tree_leaves(touched) if isinstance(each, torch.Tensor)}
-        self.bytes += sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in tensors.values())
+        self.bytes += bytes_of(touched)
+
+
+def bytes_of(touched):
+    tensors = {id(each): each for each in tree_leaves(touched) if isinstance(each, torch.Tensor)}
+    return sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in tensors.values())
+
+
+@contextmanager
+def counting(counted, paths):
+    """For tensors on the meta device."""
+
+    def launch(kernel, *given, **options):
+        arguments = dict(zip(kernel.arg_names, given, strict=False)) | options
+        counted.note(f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}", arguments)
+
+    InterpretedFunction.run, launching.first_that_launches = launch, lambda tilings, _: tilings[0]
+    with dispatch.only(paths, torch.device("meta")), counted:
+        yield
 
 
 def launches(workload, layers, paths):
@@ -60,23 +79,19 @@ def launches(workload, layers, paths):
         config = workload.config() | {"num_hidden_layers": layers, "vocab_size": 64}
         Path(folder, "config.json").write_text(json.dumps(config))
         lora = None if workload.pretrains else LoraSection(rank=RANK)
-        model = ModelSpec.find(ModelSection(source=folder, init="random"), lora).build()
+        spec = ModelSpec.find(ModelSection(source=folder, init="random"), lora)
+        model = (spec.trained_as(TrainSection(precision="fp8")) if workload.fp8 else spec).build()
     model.allocate(torch.device("meta"), torch.bfloat16)
     length, counted = workload.length or ALPACA_ROW, Launches()
     rows = [as_segment((np.zeros(length, np.uint32), np.ones(length, bool)))] * workload.rows_per_step
-
-    def launch(kernel, *given, **options):
-        counted.note(f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}", given)
-
-    InterpretedFunction.run, launching.first_that_launches = launch, lambda tilings, _: tilings[0]
-    with dispatch.only(paths, torch.device("meta")), counted:
+    with counting(counted, paths):
         Engine({0: model}, Supervised()).accumulate_gradients([pack(rows)], [LossContext(model.objective, 1.0, 1.0)])
     return counted
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    on_a_gpu = [name for name, each in WORKLOADS.items() if each.device == "cuda" and not each.fp8]
+    on_a_gpu = [name for name, each in WORKLOADS.items() if each.device == "cuda"]
     parser.add_argument("workloads", nargs="*", default=on_a_gpu)
     parser.add_argument("--without", nargs="+", type=Fast, default=(), help="fast paths to switch off")
     parser.add_argument("--names", action="store_true", help="also list the launches")
