@@ -41,8 +41,8 @@ LAYERS = {
 }
 
 
-def _prepare(contender: str, layer: Layer, tokens: int) -> tuple[Callable[[], None], list[torch.Tensor]]:
-    """A step on one example, and the weights that it trains. On a GPU, dense attention of this length is cuDNN's."""
+def prepare(contender: str, layer: Layer, tokens: int) -> tuple[Callable[[], None], torch.nn.Module]:
+    """A step on one example, and its layer. On a GPU, dense attention of this length is cuDNN's."""
     shape = ModelSpec.find(ModelSection(source=layer.preset, init="random"), None).config
     device, stage = torch.device(layer.device), "sparse" if contender == OURS else "frozen"
     config = shape.layers[0][0].config
@@ -58,16 +58,12 @@ def _prepare(contender: str, layer: Layer, tokens: int) -> tuple[Callable[[], No
     context = Context(pack, pack.positions, frequencies, ALONE, LossContext(Objective(indexer=stage), 1.0, 1.0))
     x = torch.randn(tokens, shape.hidden, device=device, dtype=layer.dtype, requires_grad=True)
 
-    precision = next(name for name, dtype in DTYPES.items() if dtype == layer.dtype)
-    paths = for_inference(attention, Compute(x.device, precision), print).on
-
     def step() -> None:
         x.grad = None
         attention.zero_grad()
-        with switched_on(paths, x.device):
-            attention(x, None, context).backward(x.detach())
+        attention(x, None, context).backward(x.detach())
 
-    return step, [weight for weight in attention.parameters() if weight.requires_grad]
+    return step, attention
 
 
 def measure(contender: str, layer: Layer, tokens: int, repeats: int) -> dict[str, Any] | str:
@@ -79,10 +75,14 @@ def measure(contender: str, layer: Layer, tokens: int, repeats: int) -> dict[str
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     try:
-        step, weights = _prepare(contender, layer, tokens)
+        step, attention = prepare(contender, layer, tokens)
+        weights = [weight for weight in attention.parameters() if weight.requires_grad]
+        precision = next(name for name, dtype in DTYPES.items() if dtype == layer.dtype)
+        paths = for_inference(attention, Compute(weights[0].device, precision), print).on
         for _ in range(1 + repeats):
             started = time.perf_counter()
-            step()
+            with switched_on(paths, weights[0].device):
+                step()
             norms = torch.stack([weight.grad.norm() for weight in weights]).tolist()  # waits for the device
             seconds.append(time.perf_counter() - started)
             assert all(0 < norm < math.inf for norm in norms), "a gradient is zero or not finite"

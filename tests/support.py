@@ -406,11 +406,11 @@ def snapshot(folder):
     return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 
 
-def predicted_peak(model, packs):
+def predicted_peak(model, packs, triton=False):
     """Of `stepper(model, packs)` in fp32 on a CPU, for packs of one size."""
     tokens, longest = len(packs[0].tokens), max(packs[0].lengths)
     step = StepSize(len(packs) * len(packs[0].lengths), longest, len(packs) * tokens)
-    layout, kernels = Layout(stage_layers=(model.config.depth,)), Kernels("cpu", 4, triton=False, flash=False)
+    layout, kernels = Layout(stage_layers=(model.config.depth,)), Kernels("cpu", 4, triton, flash=False)
     workload = Workload(ParameterInventory(model), layout, kernels, step, ParallelSection())
     return sum(fullest_rank(SettledWorkload(workload, MicroBatching(tokens, model.recompute))))
 

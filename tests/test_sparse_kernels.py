@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -115,6 +117,16 @@ class TestAtSmallSizes:
         monkeypatch.setattr(key_blocks, "block_values", lambda _: 1)
         check_attention(np.array([[0] * 17, range(17)]), 5, 2, 24, 16, device, torch.float16)
 
+    def test_attention_where_all_queries_select_the_same_keys(self, device):
+        """Their shares take several steps to sum. Of the other keys' tiles, some have no share."""
+        check_attention(np.array([[40] * 9, [47] * 9]), 8, 2, 24, 16, device, torch.float32)
+
+    @pytest.mark.thorough
+    def test_the_published_shape_in_a_16_bit_type_s_tiles(self, device):
+        bounds = np.array([[0, 0, 3], [0, 139, 199]])
+        check_attention(bounds, 150, 128, 576, 512, device, torch.float16)
+        check_loss(bounds, 150, (128, 576), (64, 128), device, torch.float16)
+
     def test_the_loss_over_several_tiles_of_every_kind(self, device):
         check_loss(FEW, 35, (17, 40), (18, 36), device, torch.float32)
 
@@ -142,6 +154,33 @@ def test_a_model_gets_the_gradients_of_the_plain_path(model_folder, device, monk
     fast = gradients(device)
     switch_on([])
     assert_near(fast, gradients(torch.device("cpu")))
+
+
+@interpreted[0]
+@interpreted[1]
+@pytest.mark.parametrize("stage", ["sparse", "frozen"])
+def test_the_plan_counts_a_block_s_shares(monkeypatch, switch_on, stage):
+    """No kernel runs, as only the tensors' sizes matter. A block of 256 queries has most of the step's bytes."""
+    monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
+    monkeypatch.setattr(key_blocks, "block_values", lambda _: 2**22)
+    monkeypatch.setattr("anygauge.models.layers.mla.select_keys", lambda *_: torch.zeros(600, 512).int())
+    switch_on(test_kernels.TRITON)
+    sizes = {"index_topk": 512, "kv_lora_rank": 96, "num_hidden_layers": 1}
+    packs = [support.pack([(ids, np.ones(len(ids), bool)) for ids, _ in support.random_examples([600])])]
+    with support.PeakBytes() as counted:
+        model = support.load_ours("tiny_deepseek_v32", init="random", overrides=sizes, train={"indexer": stage})
+        support.stepper(model, packs)()
+    assert 0.95 <= support.predicted_peak(model, packs, triton=True) / counted.peak <= 1.1
+
+
+@pytest.mark.gpu
+def test_the_keys_gradient_repeats_bit_for_bit(switch_on):
+    taken, bounds = switch_on([Fast.SPARSE_ATTENTION], "cuda"), np.array([[0] * 1000, range(3000, 4000)])
+    q, keys = (torch.randn(shape, device="cuda").bfloat16() for shape in ((1000, 128, 576), (4000, 576)))
+    selected, reach = random_selection(bounds, 2048, "cuda")[0], reach_of(bounds, "cuda")
+    out, _ = sparse_attention(q, keys.requires_grad_(), 512, 0.04, reach, selected)
+    first, *others = (torch.autograd.grad(out, keys, out, retain_graph=True)[0] for _ in range(3))
+    assert taken and first.any() and all(torch.equal(first, each) for each in others)
 
 
 @pytest.mark.gpu
@@ -197,3 +236,13 @@ def test_the_benchmark_runs_at_toy_size(capsys):
     benchmark = runpy.run_path(str(support.ROOT / "benchmarks/sparse_attention.py"))
     assert benchmark["compare"]("toy-sparse", repeats=1)
     assert re.search(r"toy-sparse, 256 tokens: [\d.]+x dense", capsys.readouterr().out)
+
+
+@pytest.mark.thorough
+@test_kernels.needs_triton
+def test_the_count_finds_the_flops_of_dense_attention_and_every_sparse_product():
+    command = [sys.executable, support.ROOT / "benchmarks/sparse_count.py", "--tokens", "32768", "--names"]
+    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    flops = {name: float(value) for name, value in re.findall(r"\| - (\S+) \| [\d,]+ \| ([\d.]+) ", table)}
+    assert flops["attention"] == round(32768**2 * 128 * (192 + 128) / 1e12, 1)
+    assert all(value > 0 for name, value in flops.items() if re.search("forward|gradient|mix|shares|rank|sum_", name))

@@ -104,7 +104,7 @@ def _gathered_loss(
     q, loss = index.q, counted.new_zeros(())
     tiling = loss_tiling(q.device, q.dtype, q.shape[1:], teacher.q.shape[1:])
     whole, teacher_q, teacher_keys = Selection.of(selected, tiling), teacher.q.contiguous(), teacher.keys.contiguous()
-    for rows in kernel_spans(len(q), q.shape[1] * whole.tiles * tiling.keys, q.device):
+    for rows in whole.gradient_spans(q):
         own, part_index = whole.cut(rows), index.cut(rows)
         target = head_sums(own, teacher_q[rows], teacher_keys, teacher.log_sums[rows], teacher.scale)
         scores = head_sums(own, *part_index)

@@ -76,5 +76,10 @@ def kernel_queries(per_query: int, device: torch.device) -> int:
     return max(1, block_values(device) // per_query // 16) * 16
 
 
+def gradient_queries(per_query: int, device: torch.device) -> int:
+    """In a block that sums the keys' gradients. Each goes through the sums of all keys, so it has a larger budget."""
+    return kernel_queries(-(-per_query // 4), device)
+
+
 def block_values(device: torch.device) -> int:
     return 2**21 if device.type == "cpu" else 2**27

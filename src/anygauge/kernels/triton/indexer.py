@@ -12,7 +12,7 @@ from anygauge.kernels.attention.key_blocks import Reach
 from anygauge.kernels.operands import Index
 from anygauge.kernels.triton import launching, selected_keys
 from anygauge.kernels.triton.launching import side
-from anygauge.kernels.triton.selected_keys import Selection, Tiling, load_rows, locate, products
+from anygauge.kernels.triton.selected_keys import Selection, Tiling, load_rows, locate, products, store_rows
 from anygauge.kernels.triton.sparse_attention import LOG2_E
 
 _QUERIES_PER_PROGRAM = 32
@@ -81,12 +81,12 @@ def head_sum_kernel(
     matches = products(q_at + query * HEADS * SIZE, head, keys_at, key, HEADS, SIZE, COLUMNS)
     if log2_scale is None:
         weights = tl.load(per_head_at + query * HEADS + head, mask=head < HEADS, other=0.0)
-        terms = tl.maximum(matches, 0.0) * weights[:, None]
+        terms = tl.maximum(matches, 0.0) * weights[None, :]
     else:
         log_sums = tl.load(per_head_at + query * HEADS + head, mask=head < HEADS, other=float("inf"))
-        terms = tl.exp2(matches * log2_scale - log_sums[:, None])
+        terms = tl.exp2(matches * log2_scale - log_sums[None, :])
     row = query * ((HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK) + block
-    tl.store(sums_at + row * width + place, tl.sum(terms, axis=0), mask=key >= 0)
+    tl.store(sums_at + row * width + place, tl.sum(terms, axis=1), mask=key >= 0)
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -96,6 +96,7 @@ def match_gradient_kernel(
     weights_at: tl.tensor,
     dscores_at: tl.tensor,
     dmatches_at: tl.tensor,
+    shares_at: tl.tensor,
     partial_at: tl.tensor,
     selected_at: tl.tensor,
     counts_at: tl.tensor,
@@ -114,10 +115,15 @@ def match_gradient_kernel(
     key = tl.load(selected_at + query * width + place, mask=place < width, other=-1)
     matches = products(q_at + query * HEADS * SIZE, head, keys_at, key, HEADS, SIZE, COLUMNS)
     dscores = tl.load(dscores_at + query * width + place, mask=place < width, other=0.0)
-    passed = tl.where(matches > 0, dscores[None, :], 0.0)
-    tl.store(partial_at + (query * tiles + tile) * HEADS + head, tl.sum(passed * matches, axis=1), mask=real)
-    dmatches = passed * tl.load(weights_at + row, mask=real, other=0.0)[:, None]
-    tl.store(dmatches_at + row[:, None] * (tiles * KEYS) + place[None, :], dmatches, mask=real[:, None])
+    passed = tl.where(matches > 0, dscores[:, None], 0.0)
+    tl.store(partial_at + (query * tiles + tile) * HEADS + head, tl.sum(passed * matches, axis=0), mask=real)
+    dmatches = (passed * tl.load(weights_at + row, mask=real, other=0.0)[None, :]).to(q_at.dtype.element_ty)
+    store_rows(dmatches_at + query * tiles * KEYS * HEADS, place, place >= 0, head, HEADS, dmatches)
+    share = (query * width + place) * ((HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK) + block
+    for start in range(0, SIZE, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)
+        shares = tl.dot(dmatches, load_rows(q_at, row, real, column, SIZE), input_precision="ieee")
+        store_rows(shares_at, share, key >= 0, column, SIZE, shares)
 
 
 def _blank_index(device: torch.device, dtype: torch.dtype, heads: int, size: int) -> Index:
@@ -169,8 +175,9 @@ def head_sums(own: Selection, q: Tensor, keys: Tensor, per_head: Tensor, scale: 
 
 def backward(dscores: Tensor, own: Selection, index: Index, dq: Tensor, dkeys: Tensor) -> Tensor:
     """Fills `dq`, adds to `dkeys`, and returns the weights' gradient."""
-    dmatches, partial = own.empty_factors(index.q), dscores.new_zeros((len(dq), own.tiles, dq.shape[1]))
-    own.launch(match_gradient_kernel, index.q, *index, dscores, dmatches, partial)
+    dmatches, shares = own.empty_factors(index.q), own.empty_shares(index.q)
+    partial = dscores.new_zeros((len(dq), own.tiles, dq.shape[1]))
+    own.launch(match_gradient_kernel, index.q, *index, dscores, dmatches, shares, partial)
     own.mix(dmatches, index.keys, dq)
-    own.add_to_keys(dkeys, dmatches, index.q)
+    own.add_shares(dkeys, shares)
     return partial.sum(1)

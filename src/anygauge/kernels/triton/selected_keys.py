@@ -1,7 +1,10 @@
-"""Matrix products in which each query has keys of its own, gathered tile by tile. The heads are a product's rows.
+"""Matrix products in which each query has keys of its own, gathered tile by tile. All its heads take part in each.
 
-Vectors are [queries, heads, size] and keys [keys, size]. Factors are [queries, heads, places], where the places of a
+Vectors are [queries, heads, size] and keys [keys, size]. Factors are [queries, places, heads], where the places of a
 query's selection are rounded up to whole tiles, and only the tiles that hold a key are ever written or read.
+
+A share is what one block of one query's heads adds to one key's gradient. The shares are written out, and then each key
+sums its own in the order of the queries. So no sum is atomic, and a run repeats bit for bit.
 """
 
 from dataclasses import dataclass, replace
@@ -12,7 +15,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from anygauge.kernels.attention.key_blocks import gradient_queries
+from anygauge.kernels.spans import spans
 from anygauge.kernels.triton.launching import nvidia_generation, safe_stages, side
+
+# A program sums the shares of this many keys. With so few, keys that every query selects still spread over all cores.
+_SUMMED_KEYS = 16
 
 
 class Tiling(NamedTuple):
@@ -60,13 +68,13 @@ def products(
     SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """[heads, keys] for one query's vectors; 0 for an unused place."""
-    total = tl.zeros((head.shape[0], key.shape[0]), tl.float32)
+    """[keys, heads] for one query's vectors; 0 for an unused place."""
+    total = tl.zeros((key.shape[0], head.shape[0]), tl.float32)
     for start in range(0, SIZE, COLUMNS):
         column = start + tl.arange(0, COLUMNS)
         vectors = load_rows(vectors_at, head, head < HEADS, column, SIZE)
         keys = load_rows(keys_at, key, key >= 0, column, SIZE)
-        total = tl.dot(vectors, tl.trans(keys), total, input_precision="ieee")
+        total = tl.dot(keys, tl.trans(vectors), total, input_precision="ieee")
     return total
 
 
@@ -87,52 +95,56 @@ def mix_kernel(
     """The sides swap roles here: a program has KEYS columns, and each step of its product takes COLUMNS keys."""
     query, block, part, _ = locate(SIZE, HEADS, HEAD_BLOCK, KEYS)
     head, column = block * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), part * KEYS + tl.arange(0, KEYS)
-    row, real = query * HEADS + head[:, None], head[:, None] < HEADS
-    factors_at += row * ((width + KEYS - 1) // KEYS * KEYS)
+    factors_at += query * ((width + KEYS - 1) // KEYS * KEYS) * HEADS
     total = tl.zeros((HEAD_BLOCK, KEYS), tl.float32)
     for start in range(0, tl.load(counts_at + query), COLUMNS):
         place = start + tl.arange(0, COLUMNS)
         key = tl.load(selected_at + query * width + place, mask=place < width, other=-1)
-        factors = tl.load(factors_at + place[None, :], mask=real, other=0.0)
+        factors = tl.load(factors_at + place[None, :] * HEADS + head[:, None], mask=head[:, None] < HEADS, other=0.0)
         total = tl.dot(factors, load_rows(keys_at, key, key >= 0, column, SIZE), total, input_precision="ieee")
-    tl.store(mixed_at + row * SIZE + column[None, :], total, mask=real & (column[None, :] < SIZE))
+    inside = (head[:, None] < HEADS) & (column[None, :] < SIZE)
+    tl.store(mixed_at + (query * HEADS + head[:, None]) * SIZE + column[None, :], total, mask=inside)
 
 
-@triton.jit(do_not_specialize=["width"])
-def add_to_keys_kernel(
+@triton.jit
+def store_rows(
+    at: tl.tensor, row: tl.tensor, real: tl.tensor, column: tl.tensor, SIZE: tl.constexpr, values: tl.tensor
+) -> None:
+    inside = real[:, None] & (column[None, :] < SIZE)
+    tl.store(at + row[:, None].to(tl.int64) * SIZE + column[None, :], values, mask=inside)
+
+
+@triton.jit(do_not_specialize=["keys"])
+def add_shares_kernel(
     sums_at: tl.tensor,
-    factors_at: tl.tensor,
-    vectors_at: tl.tensor,
-    more_factors_at: tl.tensor,
-    more_vectors_at: tl.tensor,
-    selected_at: tl.tensor,
-    counts_at: tl.tensor,
-    width: tl.tensor,
-    MORE_SIZE: tl.constexpr,
-    HEADS: tl.constexpr,
+    shares_at: tl.tensor,
+    sorted_at: tl.tensor,
+    pairs_at: tl.tensor,
+    starts_at: tl.tensor,
+    keys: tl.tensor,
     SIZE: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
     KEYS: tl.constexpr,
+    STEP: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    query, block, tile, tiles = locate(width, HEADS, HEAD_BLOCK, KEYS)
-    if tile * KEYS >= tl.load(counts_at + query):
+    """A product with a matrix of zeros and ones takes each share to its key, and leaves the cores little else to do."""
+    parts: tl.constexpr = (SIZE + COLUMNS - 1) // COLUMNS
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # recent keys tend to have the most shares, so they start first
+    tile, column = program // parts, program % parts * COLUMNS + tl.arange(0, COLUMNS)
+    first, stop = tl.load(starts_at + tile) * BLOCKS, tl.load(starts_at + tile + 1) * BLOCKS
+    if first == stop:
         return
-    head, place = block * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), tile * KEYS + tl.arange(0, KEYS)
-    key = tl.load(selected_at + query * width + place, mask=place < width, other=-1)[:, None]
-    cell, real = (query * HEADS + head[:, None]) * (tiles * KEYS) + place[None, :], head < HEADS
-    factors = tl.trans(tl.load(factors_at + cell, mask=real[:, None], other=0.0))
-    if more_factors_at is not None:
-        more_factors = tl.trans(tl.load(more_factors_at + cell, mask=real[:, None], other=0.0))
-    for start in range(0, SIZE, COLUMNS):
-        column = start + tl.arange(0, COLUMNS)
-        vectors = load_rows(vectors_at + query * HEADS * SIZE, head, real, column, SIZE)
-        total = tl.dot(factors, vectors, input_precision="ieee")
-        if more_factors_at is not None:
-            more = load_rows(more_vectors_at + query * HEADS * MORE_SIZE, head, real, column, MORE_SIZE)
-            total = tl.dot(more_factors, more, total, input_precision="ieee")
-        inside = (key >= 0) & (column[None, :] < SIZE)
-        tl.atomic_add(sums_at + key.to(tl.int64) * SIZE + column[None, :], total, mask=inside, sem="relaxed")
+    key = tile * KEYS + tl.arange(0, KEYS)
+    total = tl.zeros((KEYS, COLUMNS), tl.float32)
+    for start in range(first, stop, STEP):
+        place = start + tl.arange(0, STEP)
+        share = tl.load(pairs_at + place // BLOCKS, mask=place < stop, other=0) * BLOCKS + place % BLOCKS
+        shares = load_rows(shares_at, share, place < stop, column, SIZE)
+        owner = tl.load(sorted_at + place // BLOCKS, mask=place < stop, other=-1)
+        belongs = tl.where(key[:, None] == owner[None, :], 1.0, 0.0).to(shares.dtype)
+        total = tl.dot(belongs, shares, total, input_precision="ieee")
+    store_rows(sums_at, key, key < keys, column, SIZE, load_rows(sums_at, key, key < keys, column, SIZE) + total)
 
 
 @dataclass(frozen=True)
@@ -160,7 +172,15 @@ class Selection:
         return int(triton.cdiv(vectors.shape[1], self.tiling.heads))
 
     def empty_factors(self, vectors: Tensor) -> Tensor:
-        return vectors.new_empty((*vectors.shape[:2], self.tiles * self.tiling.keys))
+        return vectors.new_empty((len(vectors), self.tiles * self.tiling.keys, vectors.shape[1]))
+
+    def empty_shares(self, vectors: Tensor) -> Tensor:
+        return vectors.new_empty((*self.selected.shape, self.head_blocks(vectors), vectors.shape[2]))
+
+    def gradient_spans(self, vectors: Tensor) -> list[slice]:
+        """Blocks of queries whose factors and shares fit the budget."""
+        (queries, heads, size), places = vectors.shape, self.tiles * self.tiling.keys
+        return spans(queries, gradient_queries(places * (heads + self.head_blocks(vectors) * size), vectors.device))
 
     def launch(
         self, kernel: triton.JITFunction, like: Tensor, *arguments: object, tiles: int = 0, **more: object
@@ -179,9 +199,13 @@ class Selection:
         # Fetching the keys' numbers takes every other stage.
         self.launch(mix_kernel, mixed, factors, keys, mixed, tiles=parts, num_stages=stages)
 
-    def add_to_keys(
-        self, sums: Tensor, factors: Tensor, vectors: Tensor, more: tuple[Tensor, Tensor] | None = None
-    ) -> None:
-        """Each key gets the vectors times its factors. `more` is a second such pair, whose vectors may be shorter."""
-        size = more[1].shape[2] if more else 0
-        self.launch(add_to_keys_kernel, vectors, sums, factors, vectors, *(more or (None, None)), MORE_SIZE=size)
+    def add_shares(self, sums: Tensor, shares: Tensor) -> None:
+        """To their keys' `sums`. The unused places sort first, where no program looks."""
+        (keys, size), tiling = sums.shape, self.tiling
+        owners, pairs = self.selected.flatten().sort(stable=True)
+        firsts = torch.arange(0, keys + _SUMMED_KEYS, _SUMMED_KEYS, dtype=owners.dtype, device=owners.device)
+        add_shares_kernel[((len(firsts) - 1) * triton.cdiv(size, tiling.columns),)](
+            *(sums, shares, owners, pairs, torch.searchsorted(owners, firsts, out_int32=True), keys),
+            *(size, shares.shape[2], _SUMMED_KEYS, tiling.keys, tiling.columns),
+            num_stages=2 * tiling.stages - 1,
+        )

@@ -1,8 +1,8 @@
 """Attention over each query's selected keys. All heads share them, so the heads are the rows of every product.
 
-The forward pass is one kernel with a running softmax. A backward pass in one kernel would have registers for only a
-few heads, and would repeat the keys' atomic sums for each few. So it writes the weights and the scores' gradient for a
-block of queries, and two plain products take them from there.
+The forward pass is one kernel with a running softmax. In the backward pass, the gradient of all heads' queries would
+not fit a program's registers. So a program takes one tile of keys, and writes their shares and the scores' gradient,
+from which a plain product makes that of the queries.
 """
 
 import functools
@@ -13,10 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from anygauge.kernels.attention.key_blocks import kernel_spans
 from anygauge.kernels.triton import launching, selected_keys
 from anygauge.kernels.triton.launching import side
-from anygauge.kernels.triton.selected_keys import Selection, Tiling, load_rows, locate
+from anygauge.kernels.triton.selected_keys import Selection, Tiling, load_rows, locate, store_rows
 
 LOG2_E = math.log2(math.e)
 
@@ -80,8 +79,8 @@ def score_gradient_kernel(
     dout_at: tl.tensor,
     log_sums_at: tl.tensor,
     along_at: tl.tensor,
-    weights_at: tl.tensor,
     dscores_at: tl.tensor,
+    shares_at: tl.tensor,
     scale: tl.tensor,
     log2_scale: tl.tensor,
     selected_at: tl.tensor,
@@ -101,18 +100,24 @@ def score_gradient_kernel(
     head, place = block * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), tile * KEYS + tl.arange(0, KEYS)
     row, real = query * HEADS + head, head < HEADS
     key = tl.load(selected_at + query * width + place, mask=place < count, other=0)
-    scores, dweights = tl.zeros((HEAD_BLOCK, KEYS), tl.float32), tl.zeros((HEAD_BLOCK, KEYS), tl.float32)
+    scores, dweights = tl.zeros((KEYS, HEAD_BLOCK), tl.float32), tl.zeros((KEYS, HEAD_BLOCK), tl.float32)
     for start in range(0, SIZE, COLUMNS):
         column = start + tl.arange(0, COLUMNS)
-        keys = tl.trans(load_rows(keys_at, key, place < count, column, SIZE))
-        scores = tl.dot(load_rows(q_at, row, real, column, SIZE), keys, scores, input_precision="ieee")
-        dweights = tl.dot(load_rows(dout_at, row, real, column, VALUE_SIZE), keys, dweights, input_precision="ieee")
-    log_weights = scores * log2_scale - tl.load(log_sums_at + row, mask=real, other=0.0)[:, None]
-    weights = tl.exp2(tl.where(place[None, :] < count, log_weights, float("-inf")))
-    dscores = weights * (dweights - tl.load(along_at + row, mask=real, other=0.0)[:, None]) * scale
-    cell = row[:, None] * (tiles * KEYS) + place[None, :]
-    tl.store(weights_at + cell, weights, mask=real[:, None])
-    tl.store(dscores_at + cell, dscores, mask=real[:, None])
+        keys = load_rows(keys_at, key, place < count, column, SIZE)
+        q, dout = load_rows(q_at, row, real, column, SIZE), load_rows(dout_at, row, real, column, VALUE_SIZE)
+        scores = tl.dot(keys, tl.trans(q), scores, input_precision="ieee")
+        dweights = tl.dot(keys, tl.trans(dout), dweights, input_precision="ieee")
+    log_weights = scores * log2_scale - tl.load(log_sums_at + row, mask=real, other=0.0)[None, :]
+    weights = tl.exp2(tl.where(place[:, None] < count, log_weights, float("-inf")))
+    dscores = weights * (dweights - tl.load(along_at + row, mask=real, other=0.0)[None, :]) * scale
+    weights, dscores = weights.to(q_at.dtype.element_ty), dscores.to(q_at.dtype.element_ty)
+    store_rows(dscores_at + query * tiles * KEYS * HEADS, place, place >= 0, head, HEADS, dscores)
+    share = (query * width + place) * ((HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK) + block
+    for start in range(0, SIZE, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)
+        shares = tl.dot(dscores, load_rows(q_at, row, real, column, SIZE), input_precision="ieee")
+        shares = tl.dot(weights, load_rows(dout_at, row, real, column, VALUE_SIZE), shares, input_precision="ieee")
+        store_rows(shares_at, share, place < count, column, SIZE, shares)
 
 
 @functools.cache
@@ -147,13 +152,13 @@ def backward(
 ) -> tuple[Tensor, Tensor]:
     dq, dkeys, value_size = torch.empty_like(q), torch.zeros_like(keys, dtype=torch.float32), out.shape[2]
     whole = Selection.of(selected, tiling)
-    for rows in kernel_spans(len(q), q.shape[1] * whole.tiles * tiling.keys, q.device):
+    for rows in whole.gradient_spans(q):
         own, dblock, along = whole.cut(rows), dout[rows].contiguous(), torch.empty_like(log_sums[rows])
         along_kernel[(along.numel(),)](out[rows], dblock, along, value_size, side(value_size), num_warps=1)
-        weights, dscores = own.empty_factors(dblock), own.empty_factors(dblock)
-        arguments = (q[rows], keys, dblock, log_sums[rows], along, weights, dscores, scale, scale * LOG2_E)
+        dscores, shares = own.empty_factors(q[rows]), own.empty_shares(q)
+        arguments = (q[rows], keys, dblock, log_sums[rows], along, dscores, shares, scale, scale * LOG2_E)
         own.launch(score_gradient_kernel, q[rows], *arguments, VALUE_SIZE=value_size)
         own.mix(dscores, keys, dq[rows])
-        own.add_to_keys(dkeys, dscores, q[rows], (weights, dblock))
-        del weights, dscores, arguments  # before the next block's are made
+        own.add_shares(dkeys, shares)
+        del dscores, shares, arguments  # before the next block's are made
     return dq, dkeys

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
-from anygauge.kernels.attention.key_blocks import MOST_QUERIES, STRETCH, block_values, kernel_queries
+from anygauge.kernels.attention.key_blocks import MOST_QUERIES, STRETCH, block_values, gradient_queries, kernel_queries
 from anygauge.models.layers.attention_costs import DenseAttention
 from anygauge.models.layers.costs import Exchange, Footprint, Setting, others, tensor_exit
 from anygauge.models.layers.indexer import IndexerConfig
+
+_SORTING = 32  # bytes for each selected key: its number and its place, and the sort's own copies
 
 
 class MLASizes(NamedTuple):
@@ -75,7 +77,7 @@ class MLACosts:
             kept += size * sizes.rank * heads * (sizes.plain_size + sizes.value_size) / setting.tokens
         keys, stretch = sizes.indexer.keys, min(1, STRETCH / setting.tokens)
         if triton:
-            block = self._kernel_pairs(heads, keys) * size * heads * (2 + sizes.rank / keys)
+            block = self._gradient_block(heads + latent, keys, size * heads * sizes.rank / keys)
         else:
             block = self._pairs(heads + latent, keys) * (latent * (2 * size + 4 * (size < 4)) + 8 * heads)
         gradients = stretch * (size * heads * (latent + sizes.rank) - folding * (not triton))
@@ -96,7 +98,7 @@ class MLACosts:
             return Footprint(0, queries + choosing)
         # On the plain path, a block's matches live on while the next block's are made.
         if triton:
-            learning = self._kernel_pairs(index.heads, index.keys) * (size * index.heads + 16)
+            learning = self._gradient_block(index.heads + index.head_size, index.keys, 16)
         elif self._selects:
             per_pair = size * (self._latent + index.head_size) + 4 * (index.heads + 2 * self._heads)
             per_pair = max(per_pair, size * index.head_size + 8 * index.heads) + 20
@@ -111,6 +113,12 @@ class MLACosts:
     def _kernel_pairs(self, values: int, keys: int) -> float:
         setting = self._setting
         return min(kernel_queries(values * keys, setting.kernels.stand_in), setting.tokens) * keys / setting.tokens
+
+    def _gradient_block(self, values: int, keys: int, more: float) -> float:
+        """For each token. A pair of a query and a key has these values in its factors and share, and `more` bytes."""
+        setting = self._setting
+        queries = min(gradient_queries(values * keys, setting.kernels.stand_in), setting.tokens)
+        return queries * keys * (setting.size * values + _SORTING + more) / setting.tokens
 
     def _pairs(self, values: int, keys: int) -> float:
         """Of a query and a key in one block, for each token."""
