@@ -144,7 +144,8 @@ class Fp8CastCase(Case):
             casts = (*fp8.cast(x, kind), *fp8.cast(x, kind, True, True), *fp8.cast(x, kind, False, True))
             return [each.values.float() * each.scale for each in casts]
 
-        return lambda: Results(forms(values, fp8.VALUES), forms(gradients, fp8.GRADIENTS))
+        weight = values.to(draw.bench.trained_dtype)
+        return lambda: Results(forms(values, fp8.VALUES) + forms(weight, fp8.VALUES), forms(gradients, fp8.GRADIENTS))
 
     def _near_fp8_values(self, draw: Draw, kind: torch.dtype) -> Tensor:
         """Halfway between two of them, the last bit of the scale would decide, and correct paths would differ."""
@@ -167,8 +168,9 @@ class Fp8ProductCase(Case):
         x, x_transposed = fp8.cast(draw.normal(tokens, self.inputs), fp8.VALUES, transposed=True)
         dy, dy_transposed = fp8.cast(draw.normal(tokens, self.outputs), fp8.GRADIENTS, transposed=True)
         weight, transposed = fp8.cast(draw.normal(self.outputs, self.inputs), fp8.VALUES, transposed=True)
-        backward = [(dy, transposed), *[(dy_transposed, x_transposed)] * self.trains]
-        return lambda: Results([fp8.multiply(x, weight, dtype)], [fp8.multiply(*pair, dtype) for pair in backward])
+        backward = [(dy, transposed, dtype)]
+        backward += [(dy_transposed, x_transposed, torch.promote_types(dtype, draw.bench.trained_dtype))] * self.trains
+        return lambda: Results([fp8.multiply(x, weight, dtype)], [fp8.multiply(*each) for each in backward])
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anygauge.kernels import dispatch
+from anygauge.kernels.dispatch import Fast
 from anygauge.kernels.linear.fp8 import GRADIENTS, VALUES, Fp8, Scaled, cast, multiply
 from anygauge.kernels.linear.projection import Postponed, Rebuild, add_gradient
 
@@ -38,10 +40,11 @@ class _Fp8Linear(torch.autograd.Function):
         by_token, by_output = cast(dy, GRADIENTS, transposed=True)
         dx = multiply(by_token, ctx.method.operand(weight, True), dtype) if ctx.needs_input_grad[0] else None
         x = Scaled(*kept) if ctx.rebuild is None else cast(ctx.rebuild(*kept), VALUES, False, True)[0]
-        dweight = None
+        # The tensor cores can store their sums in the weight's own type, which saves a cast and a rounding.
+        dweight, summed = None, weight.dtype if dispatch.allows(Fast.FP8_MATMUL, dy.device) else dtype
         if ctx.later is None:
-            dweight = multiply(by_output, x, dtype)
+            dweight = multiply(by_output, x, summed)
         else:
             postponed, parameter = ctx.later
-            postponed.append(lambda: add_gradient(parameter, multiply(by_output, x, dtype)))
+            postponed.append(lambda: add_gradient(parameter, multiply(by_output, x, summed)))
         return dx, dweight, dy.sum(0) if ctx.needs_input_grad[2] else None, None, None, None
