@@ -33,8 +33,9 @@ from anygauge.models.spec import ModelSpec
 from anygauge.training.engine import Engine
 
 ALPACA_ROW = 176
-ON_AN_H100 = {path for path in Fast if path.startswith("triton_")}
-ON_AN_H100 |= {Fast.FLASH, Fast.GROUPED_MM, Fast.FP32_GRADIENTS, Fast.FP8_MATMUL}
+IN_FP8 = {Fast.FP8_CAST, Fast.FP8_MAXIMA, Fast.FP8_MATMUL}
+ON_AN_H100 = {path for path in Fast if path.startswith("triton_")} - IN_FP8
+ON_AN_H100 |= {Fast.FLASH, Fast.GROUPED_MM, Fast.FP32_GRADIENTS}
 FREE = ("empty", "new_empty", "_unsafe_view")
 PERIOD = 4  # Qwen3.5 repeats after this many layers
 
@@ -98,7 +99,7 @@ def main():
     options = parser.parse_args()
     print("| Workload | Launches in a layer | GB moved in a layer |\n|---|---|---|")
     for name in options.workloads:
-        paths = ON_AN_H100 - set(options.without)
+        paths = (ON_AN_H100 | (IN_FP8 if WORKLOADS[name].fp8 else set())) - set(options.without)
         fewer, more = (launches(WORKLOADS[name], layers, paths) for layers in (PERIOD, 2 * PERIOD))
         names, moved = more.names - fewer.names, (more.bytes - fewer.bytes) / PERIOD
         print(f"| {name} | {names.total() / PERIOD:.0f} | {moved / 1e9:.2f} |")

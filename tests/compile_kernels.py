@@ -133,6 +133,11 @@ def softcap_attention(tokens):
 def fp8_casts(tokens):
     fp8.cast(blank(tokens, 11008), fp8.VALUES)
     fp8.cast(blank(tokens, 11008), fp8.GRADIENTS, transposed=True)
+    with dispatch.only({*offered, Fast.FP8_MAXIMA}, torch.device("cpu")):
+        for trains in (False,) if options.small else (False, True):
+            x, weight = blank(tokens, 4096), torch.ones(4096, requires_grad=trains)
+            torch.autograd.backward(stream_norm(x, x, weight, 1e-6, dtype), (x, x))
+        SWIGLU(blank(tokens, 2 * 11008)).sum().backward()
 
 
 def experts(tokens):
@@ -293,7 +298,7 @@ card, dtype, seen, functions = CARDS[options.card], getattr(torch, options.dtype
 
 triton.runtime.driver.set_active(card)
 triton.JITFunction.run, triton.knobs.nvidia.dump_ptxas_log = compile_only, True
-offered = {path for path in Fast if path.startswith("triton_")} - card.not_offered
+offered = {path for path in Fast if path.startswith("triton_")} - card.not_offered - {Fast.FP8_MAXIMA}
 print(f"Triton {triton.__version__}, {options.card}, {options.dtype}\n")
 print("| Kernel | Warps | Stages | Registers | Spilled bytes | Shared KiB | Products |\n|---|---|---|---|---|---|---|")
 # A cached kernel comes without ptxas's report.

@@ -13,6 +13,7 @@ from torch.nn import attention as registry
 
 from anygauge.kernels.attention import dense, flash
 from anygauge.kernels.dispatch import Fast
+from anygauge.kernels.maxima import left_with
 from anygauge.training.trials import judge
 from anygauge.training.trials.table import TABLE
 
@@ -103,6 +104,10 @@ def _by_argument(name, is_backward):
     return (name, only_if(lambda given: not is_backward(given))), (name, only_if(is_backward))
 
 
+def _maxima(result, given):
+    return left_with(result[0])
+
+
 def _outcome(result, given):
     """In a replayed step, its loss and norm."""
     calls = given[0].calls
@@ -150,6 +155,7 @@ PLACES = {
     Fast.DELTA_RULE: _both("delta_rule", argument(3), argument(4)),
     Fast.GATED_NORM: _both("gated_norm"),
     Fast.FP8_CAST: _by_argument(_TRITON + "fp8:cast", lambda given: given[1] == torch.float8_e5m2),
+    Fast.FP8_MAXIMA: [(_TRITON + each, _maxima) for each in ("rms_norm:forward", "activations:backward")],
     Fast.FP8_MATMUL: _by_argument("torch:_scaled_mm", lambda given: given[0].dtype == torch.float8_e5m2),
     Fast.NF4: [("bitsandbytes.functional:dequantize_4bit", first)],
     Fast.MXFP4: [(_TRITON + "mxfp4:widen", first)],

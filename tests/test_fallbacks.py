@@ -69,6 +69,8 @@ def pretend(patch, path):
     patch.setattr("anygauge.kernels.cases.products.MIN_ONEDNN_WORK", 1)
     if path in (Fast.TRITON_GROUPED_MM, Fast.BLOCKED_MM):
         patch.setitem(TABLE, Fast.GROUPED_MM, replace(TABLE[Fast.GROUPED_MM], lacks=lambda compute: "as on an A100"))
+    if path == Fast.FP8_MAXIMA:  # in real FP8, the Triton norms' last bits would turn roundings
+        patch.setattr("anygauge.training.trials.selection.Fp8CastCase", object)
     if path == Fast.FP32_GRADIENTS:
         patch.setattr("anygauge.devices.device.native_precisions", lambda device: ("fp32", "fp16"))
     if path == Fast.CPU_LANES:

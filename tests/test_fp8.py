@@ -14,11 +14,15 @@ from anygauge import InputError
 from anygauge.devices import device as devices
 from anygauge.job.schema import LaunchSection
 from anygauge.kernels import dispatch
+from anygauge.kernels.activations import SWIGLU, Activation
+from anygauge.kernels.dispatch import Fast
 from anygauge.kernels.linear import fp8
 from anygauge.kernels.linear.fp8 import GRADIENTS, VALUES, Fp8
 from anygauge.kernels.linear.fp8_linear import fp8_linear
 from anygauge.kernels.linear.lora_products import LoraLayout
 from anygauge.kernels.linear.projection import Rebuild, lora_linear
+from anygauge.kernels.maxima import left_with
+from anygauge.kernels.rms_norm import rms_norm, stream_norm
 from anygauge.models.layers import projection
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
@@ -60,7 +64,7 @@ def test_a_cast_scales_rounds_transposes_and_pads(monkeypatch, switch_on, path, 
     (x,) = draw((150, 144), device="cuda" if path == "cuda" else "cpu")
     x = x.detach()
     x[-1, -1] = -7  # the largest, where only the last turn of a program finds it
-    switch_on([dispatch.Fast.FP8_CAST] * (path != "cpu"), x.device)
+    switch_on([Fast.FP8_CAST] * (path != "cpu"), x.device)
     if path == "interpreter":  # it rounds in its own way, so it gets values that need no rounding
         monkeypatch.setattr("anygauge.kernels.triton.fp8._MAXIMA", 4)
         x = rounded(x + 0.1 * x.sign() * (x > -7), kind).float()
@@ -71,6 +75,72 @@ def test_a_cast_scales_rounds_transposes_and_pads(monkeypatch, switch_on, path, 
     assert torch.equal(fp8.cast(x, kind, False, True)[0].values.float(), transposed.values.float())
     (zeros,) = fp8.cast(torch.zeros_like(x), kind)
     assert not (zeros.values.float() * zeros.scale).any()
+
+
+WITH_MAXIMA = {Fast.RMS_NORM, Fast.SWIGLU, Fast.FP8_CAST, Fast.FP8_MAXIMA}
+on_triton = pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=interpreted, id="interpreter"), pytest.param("cuda", marks=on_hopper)]
+)
+MAKERS = {
+    "norm": lambda x, weight: rms_norm(x, weight.detach(), 0.1),
+    "stream norm": lambda x, weight: stream_norm(x, -2 * x.detach(), weight, 0.1, x.dtype)[1],
+    "swiglu": lambda x, _: SWIGLU(x),
+    "ungated": lambda x, _: Activation("relu2", gated=False)(x),
+    "clamped": lambda x, _: Activation(interleaved=True, alpha=1.7, up_offset=1.0, limit=2.0)(x),
+}
+
+
+@on_triton
+@pytest.mark.parametrize("maker", MAKERS)
+def test_a_kernel_leaves_the_maxima_of_its_result_and_gradient(monkeypatch, switch_on, device, maker):
+    """A program takes several rows, and the last one fewer. The largest is in the first row, and then in the last."""
+    monkeypatch.setattr("anygauge.kernels.maxima.MOST", 4)
+    switch_on(WITH_MAXIMA, device)
+    for row in (0, -1):
+        x, weight = draw((5, 2100), (2100,), device=device, dtype=torch.float16)
+        x.data[row, -1] = x.data[row, 1049] = 9
+        y = MAKERS[maker](x, weight)
+        (dx,) = torch.autograd.grad(y, x, y.detach())
+        for each in (y, dx):
+            assert left_with(each).max() == each.abs().max() and len(left_with(each)) <= 4
+        with dispatch.only([], x.device):
+            plain = MAKERS[maker](x, weight)
+            assert_near({"y": y, "x": dx}, {"y": plain, "x": torch.autograd.grad(plain, x, y.detach())[0]}, 4e-3)
+
+
+@on_triton
+def test_maxima_stand_only_for_the_whole_matrix_as_it_was_made(switch_on, device):
+    switch_on(WITH_MAXIMA, device)
+    (x,) = draw((4, 32), device=device)
+    y = SWIGLU(x).detach()
+    assert left_with(y.view(2, 32)) is not None
+    assert left_with(y[:2]) is left_with(y[:1].expand(4, -1)) is left_with(y.clone()) is None
+    y[0].mul_(100)
+    assert left_with(y) is None
+    with torch.inference_mode():
+        assert left_with(SWIGLU(x)) is None
+
+
+@on_triton
+@pytest.mark.parametrize(("lora", "recompute", "spared"), [thorough(None, "selective", 9), ({"rank": 4}, "none", 6)])
+def test_maxima_spare_a_model_passes_and_change_no_bit(model_folder, monkeypatch, device, lora, recompute, spared):
+    """In each layer, only attention's result and the gradient of its input are still searched."""
+    searches, real = [], left_with
+    monkeypatch.setattr("anygauge.kernels.triton.fp8.left_with", lambda x: searches.append(real(x)) or real(x))
+
+    def gradients(paths):
+        sizes, train = WIDE | {"num_hidden_layers": 1}, {"precision": "fp8"}
+        model = load_ours(model_folder(), lora, init="random", overrides=sizes, train=train, device=device)
+        model.recompute = recompute
+        with dispatch.only(paths, torch.device(device)):
+            support.accumulate_gradients(
+                support.randomise_adapters(model), [support.pack(support.random_examples([5]))]
+            )
+        return our_gradients(model)
+
+    found, expected = gradients(WITH_MAXIMA), gradients(WITH_MAXIMA - {Fast.FP8_MAXIMA})
+    assert sum(each is not None for each in searches) == spared
+    assert all(each.any() and torch.equal(each, expected[name]) for name, each in found.items())
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
@@ -119,6 +189,16 @@ def test_lora_over_a_frozen_projection(device, dtype, tolerance, dropout):
     assert_near(found, expected, tolerance)
 
 
+def test_the_tensor_cores_do_not_round_the_gradient_of_an_fp32_weight(switch_on):
+    switch_on([Fast.FP8_MATMUL])
+    (x, dy), (weight,) = draw((21, 32), (21, 48), dtype=torch.bfloat16), draw((48, 32))
+    fp8_linear(x, weight, None, None, None, Fp8(48, 32)).backward(dy)
+    by_output, by_input = (fp8.cast(each.detach(), kind)[0] for each, kind in ((dy, GRADIENTS), (x, VALUES)))
+    assert_near(
+        weight.grad, by_output.values.double().T @ by_input.values.double() * by_output.scale * by_input.scale, 1e-5
+    )
+
+
 def test_pytorch_s_scaled_product_means_what_the_emulation_computes():
     a, b = (fp8.cast(each.detach(), VALUES)[0] for each in draw((21, 32), (48, 32)))
     assert_near(fp8.scaled_product(a, b, torch.float32), fp8.multiply(a, b, torch.float32), 1e-5)
@@ -128,7 +208,7 @@ def test_pytorch_s_scaled_product_means_what_the_emulation_computes():
 def test_the_operands_keep_cuda_s_rules_and_no_value_is_read(frozen, switch_on):
     """On the meta device PyTorch checks CUDA's layouts and multiples, and has no value to give the host."""
     x, weight, a, b = draw((21, 32), (48, 32), (3, 32), (48, 3), device="meta", dtype=torch.bfloat16)
-    switch_on([dispatch.Fast.FP8_MATMUL], x.device)
+    switch_on([Fast.FP8_MATMUL], x.device)
     products = Fp8(48, 32)
     products.settle(frozen, gathered_by_layer=False)
     if frozen:

@@ -18,7 +18,7 @@ from anygauge.kernels.linear.projection import linear
 from anygauge.kernels.rms_norm import rms_norm
 from anygauge.kernels.rope import rotate
 
-TRITON = [path for path in Fast if path.startswith("triton_")]
+TRITON = [path for path in Fast if path.startswith("triton_") and path != Fast.FP8_MAXIMA]  # which changes others
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 interpreted = [needs_triton, pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs these kernels")]

@@ -20,6 +20,7 @@ import torch
 from pretending import break_path, offer, own_verdicts  # noqa: F401
 from ranks import on_ranks
 from test_fallbacks import fast_paths
+from test_fp8 import wide_model
 from test_kernels import TRITON, interpreted
 
 import anygauge
@@ -69,6 +70,8 @@ CASES = [
     recurrent.DeltaNetCase(DeltaShape(1, 2, 16, 16), 4, trains=True, beside=32),
     recurrent.GatedNormCase(64, 2, 1e-5, trains=True, projected=80, gate_last=True),
     products.Fp8CastCase(128),
+    dense.MaximaCase(dense.StreamNormCase(96, 1e-5, trains=True, fp32_stream=False)),
+    dense.MaximaCase(dense.ActivationCase(56)),
     products.Fp8ProductCase(128, 144, trains=True),
     products.Nf4Case(64, 64),
     products.Nf4Case(64, 64, 128, "fp4", nested=False),
@@ -171,7 +174,14 @@ def test_the_trials_launch_every_compiled_kernel_that_a_step_does(model_folder, 
     assert_the_trials_launch_every_kernel(model, monkeypatch)
 
 
-def assert_the_trials_launch_every_kernel(model, monkeypatch):
+@interpreted[0]
+@interpreted[1]
+def test_the_trials_launch_the_kernels_of_an_fp8_step(model_folder, monkeypatch):
+    model = wide_model(model_folder("qwen3"), dtype=torch.bfloat16)
+    assert_the_trials_launch_every_kernel(model, monkeypatch, [*TRITON, Fast.FP8_MAXIMA])
+
+
+def assert_the_trials_launch_every_kernel(model, monkeypatch, paths=TRITON):
     """A kernel is compiled for its constants and its arguments' types. Nothing runs here: the launches are noted."""
     offer(monkeypatch, *TRITON)
     launches = set()
@@ -186,11 +196,12 @@ def assert_the_trials_launch_every_kernel(model, monkeypatch):
                 each.zero_()  # its ranks are read as the keys' numbers
 
     monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", launch)
-    with dispatch.only(TRITON, CPU):
+    with dispatch.only(paths, CPU):
         support.accumulate_gradients(model, [support.pack(support.random_examples([9, 14]))])
-        in_a_step = set(launches)
-        launches.clear()
-        for case in selection.cases_of([model]):
+    in_a_step = set(launches)
+    launches.clear()
+    for case in selection.cases_of([model]):
+        with dispatch.only(paths if isinstance(case, dense.MaximaCase) else TRITON, CPU):
             case.prepare(Draw(Bench(CPU, torch.bfloat16, torch.float32, 24), 0))()
     assert len(in_a_step) > 5 and in_a_step - launches == set()
 

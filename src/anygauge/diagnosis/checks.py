@@ -114,6 +114,8 @@ def _common_cases(on_cpu: bool) -> list[Case]:
         recurrent.DeltaNetCase(DeltaShape(16, 32, 128, 128), 4, trains=True, beside=4096),
         recurrent.GatedNormCase(4096, 32, 1e-6, trains=True, projected=12352, gate_last=True),
         products.Fp8CastCase(hidden),
+        dense.MaximaCase(dense.StreamNormCase(hidden, 1e-5, trains=True, fp32_stream=False)),
+        dense.MaximaCase(dense.ActivationCase(width)),
         products.Fp8ProductCase(width, hidden, trains=True),
         products.Nf4Case(hidden, hidden),
         products.Mxfp4Case(hidden, hidden),

@@ -38,6 +38,7 @@ class Fast(StrEnum):
     DELTA_RULE = "triton_delta_rule"
     GATED_NORM = "triton_gated_norm"
     FP8_CAST = "triton_fp8_cast"
+    FP8_MAXIMA = "triton_fp8_maxima"
     FP8_MATMUL = "fp8_matmul"
     NF4 = "bitsandbytes_nf4"
     MXFP4 = "triton_mxfp4"

@@ -1,5 +1,6 @@
 """The small operations of every layer, and the loss."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,6 +12,7 @@ from anygauge.kernels.cases.case import Case, CaseRun, Draw, Results
 from anygauge.kernels.dispatch import Fast
 from anygauge.kernels.head_loss import cross_entropy
 from anygauge.kernels.heads import Qkv, normed_rotated_heads, rotated_heads
+from anygauge.kernels.maxima import left_with
 from anygauge.kernels.operands import Heads
 from anygauge.kernels.rms_norm import rms_norm, stream_norm, with_offset
 from anygauge.kernels.rope import rotate
@@ -126,6 +128,23 @@ class ActivationCase(Case):
         x = draw.activations(_rows(draw, inputs), inputs, scale=self.activation.limit or 1.0)  # some must be clamped
         factors = [draw.normal(len(x)).requires_grad_()] if self.weighted else []
         return draw.both_passes(self.activation, x, *factors)
+
+
+@dataclass(frozen=True)
+class MaximaCase(Case):
+    """A norm or an activation in an FP8 job, where its kernels also leave their results' maxima."""
+
+    maker: RmsNormCase | ActivationCase
+
+    def prepare(self, draw: Draw) -> CaseRun:
+        run = self.maker.prepare(draw)
+
+        def with_ratios(results: Sequence[Tensor]) -> list[Tensor]:
+            """Of the largest that was left to the true one."""
+            found = (each if (maxima := left_with(each)) is None else maxima for each in results)
+            return [*results, *(own.abs().max() / each.abs().max() for own, each in zip(found, results, strict=True))]
+
+        return lambda: Results(*map(with_ratios, run()))
 
 
 @dataclass(frozen=True)

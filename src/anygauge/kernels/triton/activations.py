@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from anygauge.kernels.maxima import reserve
+
 _BLOCK = 1024
 
 
@@ -58,11 +60,14 @@ def both_factors(
     return value * (1 / ALPHA), slope * gate_slope, up + UP_OFFSET, up_slope
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens", "each"])
 def forward_kernel(
     x_at: tl.tensor,
     factors_at: tl.tensor,
     y_at: tl.tensor,
+    maxima_at: tl.tensor,
+    tokens: tl.tensor,
+    each: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     FUNCTION: tl.constexpr,
@@ -72,21 +77,30 @@ def forward_kernel(
     UP_OFFSET: tl.constexpr,
     LIMIT: tl.constexpr,
 ) -> None:
-    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    row = token * (2 * WIDTH if GATED else WIDTH)
-    gate, _, up, _ = both_factors(x_at + row, WIDTH, BLOCK, FUNCTION, GATED, INTERLEAVED, ALPHA, UP_OFFSET, LIMIT)
-    if factors_at is not None:
-        up *= tl.load(factors_at + token)
-    tl.store(y_at + token * WIDTH + column, gate * up, mask=column < WIDTH)
+    first, column = tl.program_id(0).to(tl.int64) * each, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    largest = tl.zeros((BLOCK,), tl.float32)
+    for index in range(1 if maxima_at is None else tl.minimum(each, tokens - first)):
+        token = first + index
+        row = token * (2 * WIDTH if GATED else WIDTH)
+        gate, _, up, _ = both_factors(x_at + row, WIDTH, BLOCK, FUNCTION, GATED, INTERLEAVED, ALPHA, UP_OFFSET, LIMIT)
+        if factors_at is not None:
+            up *= tl.load(factors_at + token)
+        tl.store(y_at + token * WIDTH + column, gate * up, mask=column < WIDTH)
+        largest = tl.maximum(largest, tl.abs(gate * up))
+    if maxima_at is not None:
+        tl.store(maxima_at + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), tl.max(largest))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens", "each"])
 def backward_kernel(
     dy_at: tl.tensor,
     x_at: tl.tensor,
     factors_at: tl.tensor,
     dx_at: tl.tensor,
     partial_at: tl.tensor,
+    maxima_at: tl.tensor,
+    tokens: tl.tensor,
+    each: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     FUNCTION: tl.constexpr,
@@ -96,41 +110,55 @@ def backward_kernel(
     UP_OFFSET: tl.constexpr,
     LIMIT: tl.constexpr,
 ) -> None:
-    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    row, inside = token * (2 * WIDTH if GATED else WIDTH), column < WIDTH
-    dy = tl.load(dy_at + token * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
-    gate, gate_slope, up, up_slope = both_factors(
-        x_at + row, WIDTH, BLOCK, FUNCTION, GATED, INTERLEAVED, ALPHA, UP_OFFSET, LIMIT
-    )
-    if factors_at is not None:
-        tl.store(partial_at + token * tl.num_programs(1) + tl.program_id(1), tl.sum(dy * gate * up))
-        dy *= tl.load(factors_at + token)
-    dgate, dup = dy * up * gate_slope, dy * gate * up_slope
-    if INTERLEAVED:
-        place = tl.program_id(1) * 2 * BLOCK + tl.arange(0, 2 * BLOCK)
-        tl.store(dx_at + row + place, tl.interleave(dgate, dup), mask=place < 2 * WIDTH)
-    else:
-        tl.store(dx_at + row + column, dgate, mask=inside)
-        if GATED:
-            tl.store(dx_at + row + WIDTH + column, dup, mask=inside)
+    first, column = tl.program_id(0).to(tl.int64) * each, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    largest = tl.zeros((BLOCK,), tl.float32)
+    for index in range(1 if maxima_at is None else tl.minimum(each, tokens - first)):
+        token = first + index
+        row, inside = token * (2 * WIDTH if GATED else WIDTH), column < WIDTH
+        dy = tl.load(dy_at + token * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
+        gate, gate_slope, up, up_slope = both_factors(
+            x_at + row, WIDTH, BLOCK, FUNCTION, GATED, INTERLEAVED, ALPHA, UP_OFFSET, LIMIT
+        )
+        if factors_at is not None:
+            tl.store(partial_at + token * tl.num_programs(1) + tl.program_id(1), tl.sum(dy * gate * up))
+            dy *= tl.load(factors_at + token)
+        dgate, dup = dy * up * gate_slope, dy * gate * up_slope
+        if INTERLEAVED:
+            place = tl.program_id(1) * 2 * BLOCK + tl.arange(0, 2 * BLOCK)
+            tl.store(dx_at + row + place, tl.interleave(dgate, dup), mask=place < 2 * WIDTH)
+        else:
+            tl.store(dx_at + row + column, dgate, mask=inside)
+            if GATED:
+                tl.store(dx_at + row + WIDTH + column, dup, mask=inside)
+        largest = tl.maximum(largest, tl.maximum(tl.abs(dgate), tl.abs(dup)) if GATED else tl.abs(dgate))
+    if maxima_at is not None:
+        tl.store(maxima_at + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), tl.max(largest))
 
 
 def _constants(width: int, fields: Mapping[str, object]) -> dict[str, object]:
     return {"WIDTH": width, "BLOCK": _BLOCK} | {name.upper(): value for name, value in fields.items()}
 
 
+def _grid(result: Tensor, width: int, weighted: bool) -> tuple[tuple[int, int], int, Tensor | None]:
+    """Also each program's tokens, and their maxima. Experts weight their rows, and never multiply in FP8."""
+    across = triton.cdiv(width, _BLOCK)
+    down, each, maxima = (len(result), 1, None) if weighted else reserve(result, len(result), across)
+    return (down, across), each, maxima
+
+
 def forward(x: Tensor, factors: Tensor | None, fields: Mapping[str, object]) -> Tensor:
     tokens, width = len(x), x.shape[1] // (2 if fields["gated"] else 1)
     y = x.new_empty((tokens, width))
-    forward_kernel[(tokens, triton.cdiv(width, _BLOCK))](x, factors, y, **_constants(width, fields))
+    grid, each, maxima = _grid(y, width, factors is not None)
+    forward_kernel[grid](x, factors, y, maxima, tokens, each, **_constants(width, fields))
     return y
 
 
 def backward(
     dy: Tensor, x: Tensor, factors: Tensor | None, fields: Mapping[str, object]
 ) -> tuple[Tensor, Tensor | None]:
-    tokens, width = dy.shape
-    grid, dx = (tokens, triton.cdiv(width, _BLOCK)), torch.empty_like(x)
+    (tokens, width), dx = dy.shape, torch.empty_like(x)
+    grid, each, maxima = _grid(dx, width, factors is not None)
     partial = None if factors is None else factors.new_empty(grid)
-    backward_kernel[grid](dy, x, factors, dx, partial, **_constants(width, fields))
+    backward_kernel[grid](dy, x, factors, dx, partial, maxima, tokens, each, **_constants(width, fields))
     return dx, None if partial is None else partial.sum(1)

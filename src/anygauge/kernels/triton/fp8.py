@@ -1,11 +1,15 @@
-"""Two launches from a matrix to its FP8 forms: one finds maxima, the other scales, rounds and transposes."""
+"""From a matrix to its FP8 forms. One launch scales, rounds and transposes. Another first finds the maxima, if the
+kernel that made the matrix left none.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_MAXIMA, _STRETCH = 512, 4096  # each program leaves a maximum of its own, so nothing has to be zeroed first
+from anygauge.kernels.maxima import MOST, left_with
+
+_MAXIMA, _STRETCH = 512, 4096
 _TILE = 128
 
 
@@ -38,7 +42,7 @@ def cast_kernel(
     TILE: tl.constexpr,
 ) -> None:
     index = tl.arange(0, MAXIMA)
-    largest = tl.maximum(tl.max(tl.load(maxima_at + index, mask=index < maxima, other=0.0)), FLOOR)
+    largest = tl.maximum(tl.max(tl.load(maxima_at + index, mask=index < maxima, other=0.0).to(tl.float32)), FLOOR)
     if tl.program_id(0) + tl.program_id(1) == 0:
         tl.store(scale_at, largest / LIMIT)
     row = (tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE))[:, None]
@@ -59,9 +63,10 @@ def cast(
 ) -> Tensor:
     """Fills the forms that are given, and returns the scale."""
     (rows, width), scale = x.shape, x.new_empty((), dtype=torch.float32)
-    maxima = scale.new_empty(min(_MAXIMA, triton.cdiv(x.numel(), _STRETCH)))
-    maxima_kernel[(len(maxima),)](x, maxima, rows, WIDTH=width, STRETCH=_STRETCH, num_warps=8)
-    sizes = {"WIDTH": width, "MULTIPLE": multiple, "MAXIMA": _MAXIMA, "TILE": _TILE}
+    if (maxima := left_with(x)) is None:
+        maxima = x.new_empty(min(_MAXIMA, triton.cdiv(x.numel(), _STRETCH)))
+        maxima_kernel[(len(maxima),)](x, maxima, rows, WIDTH=width, STRETCH=_STRETCH, num_warps=8)
+    sizes = {"WIDTH": width, "MULTIPLE": multiple, "MAXIMA": MOST, "TILE": _TILE}
     cast_kernel[(triton.cdiv(rows, _TILE), triton.cdiv(width, _TILE))](
         x,
         maxima,

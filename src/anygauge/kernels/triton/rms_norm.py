@@ -5,11 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from anygauge.kernels.maxima import reserve
+
 _TILE_ELEMENTS = 4096
 _TILES_PER_PARTIAL_SUM = 16
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "tiles"])
 def forward_kernel(
     x_at: tl.tensor,
     added_at: tl.tensor,
@@ -17,28 +19,37 @@ def forward_kernel(
     weight_at: tl.tensor,
     y_at: tl.tensor,
     inverse_rms_at: tl.tensor,
+    maxima_at: tl.tensor,
     rows: tl.tensor,
+    tiles: tl.tensor,
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    program = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)[None, :]
-    inside = (row < rows) & (column < WIDTH)
-    x = tl.load(x_at + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
-    if added_at is not None:
-        x += tl.load(added_at + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
-        total = x.to(total_at.dtype.element_ty)  # the backward pass and recomputation see it rounded
-        tl.store(total_at + row * WIDTH + column, total, mask=inside)
-        x = total.to(tl.float32)
-    weight = tl.load(weight_at + column, mask=column < WIDTH, other=0.0).to(tl.float32)
-    inverse_rms = tl.rsqrt(tl.sum(x * x, axis=1)[:, None] / WIDTH + EPS)
-    tl.store(inverse_rms_at + row, inverse_rms, mask=row < rows)
-    tl.store(y_at + row * WIDTH + column, x * inverse_rms * weight, mask=inside)
+    largest = tl.zeros((ROWS,), tl.float32)
+    for tile in range(1 if maxima_at is None else tiles):
+        row = (program * tiles + tile) * ROWS + tl.arange(0, ROWS)[:, None]
+        inside = (row < rows) & (column < WIDTH)
+        x = tl.load(x_at + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
+        if added_at is not None:
+            x += tl.load(added_at + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
+            total = x.to(total_at.dtype.element_ty)  # the backward pass and recomputation see it rounded
+            tl.store(total_at + row * WIDTH + column, total, mask=inside)
+            x = total.to(tl.float32)
+        weight = tl.load(weight_at + column, mask=column < WIDTH, other=0.0).to(tl.float32)
+        inverse_rms = tl.rsqrt(tl.sum(x * x, axis=1)[:, None] / WIDTH + EPS)
+        tl.store(inverse_rms_at + row, inverse_rms, mask=row < rows)
+        y = x * inverse_rms * weight
+        tl.store(y_at + row * WIDTH + column, y, mask=inside)
+        largest = tl.maximum(largest, tl.max(tl.where(inside, tl.abs(y), 0.0), axis=1))
+    if maxima_at is not None:
+        tl.store(maxima_at + program, tl.max(largest))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "tiles"])
 def backward_kernel(
     dy_at: tl.tensor,
     x_at: tl.tensor,
@@ -47,9 +58,10 @@ def backward_kernel(
     onto_at: tl.tensor,
     dx_at: tl.tensor,
     partial_at: tl.tensor,
+    maxima_at: tl.tensor,
     rows: tl.tensor,
+    tiles: tl.tensor,
     TRAINS: tl.constexpr,
-    TILES: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
@@ -57,9 +69,9 @@ def backward_kernel(
     program = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)[None, :]
     weight = tl.load(weight_at + column, mask=column < WIDTH, other=0.0).to(tl.float32)
-    dweight = tl.zeros((ROWS, BLOCK), tl.float32)
-    for tile in range(TILES):
-        row = (program * TILES + tile) * ROWS + tl.arange(0, ROWS)[:, None]
+    dweight, largest = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS,), tl.float32)
+    for tile in range(tiles if TRAINS or maxima_at is not None else 1):
+        row = (program * tiles + tile) * ROWS + tl.arange(0, ROWS)[:, None]
         inside = (row < rows) & (column < WIDTH)
         inverse_rms = tl.load(inverse_rms_at + row, mask=row < rows, other=0.0)
         normed = tl.load(x_at + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32) * inverse_rms
@@ -70,6 +82,9 @@ def backward_kernel(
             dx += tl.load(onto_at + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
         tl.store(dx_at + row * WIDTH + column, dx, mask=inside)
         dweight += dy * normed
+        largest = tl.maximum(largest, tl.max(tl.abs(dx), axis=1))
+    if maxima_at is not None:
+        tl.store(maxima_at + program, tl.max(largest))
     if TRAINS:
         tl.store(partial_at + program * WIDTH + column, tl.sum(dweight, axis=0)[None, :], mask=column < WIDTH)
 
@@ -84,8 +99,9 @@ def forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows, tiling = x.numel() // x.shape[-1], _tiling(x.shape[-1])
     y, inverse_rms = torch.empty_like(x, dtype=dtype), x.new_empty(rows, dtype=torch.float32)
-    total, grid = x if added is None else torch.empty_like(x), (triton.cdiv(rows, tiling["ROWS"]),)
-    forward_kernel[grid](x, added, total, weight, y, inverse_rms, rows, EPS=eps, **tiling)
+    total = x if added is None else torch.empty_like(x)
+    programs, tiles, maxima = reserve(y, triton.cdiv(rows, tiling["ROWS"]))
+    forward_kernel[(programs,)](x, added, total, weight, y, inverse_rms, maxima, rows, tiles, EPS=eps, **tiling)
     return y, inverse_rms, total
 
 
@@ -93,12 +109,11 @@ def backward(
     dy: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor, trains: bool, onto: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     rows, tiling = inverse_rms.numel(), _tiling(x.shape[-1])
-    tiles = _TILES_PER_PARTIAL_SUM if trains else 1
-    programs = triton.cdiv(rows, tiling["ROWS"] * tiles)
-    dx = torch.empty_like(x)
+    dx, least = torch.empty_like(x), _TILES_PER_PARTIAL_SUM if trains else 1
+    programs, tiles, maxima = reserve(dx, triton.cdiv(rows, tiling["ROWS"]), least=least)
     # Partial sums instead of atomics keep the weight's gradient the same from run to run.
     partial = inverse_rms.new_empty((programs, x.shape[-1])) if trains else inverse_rms
     backward_kernel[(programs,)](
-        dy, x, weight, inverse_rms, onto, dx, partial, rows, TRAINS=trains, TILES=tiles, **tiling
+        dy, x, weight, inverse_rms, onto, dx, partial, maxima, rows, tiles, TRAINS=trains, **tiling
     )
     return dx, partial.sum(0).to(weight.dtype) if trains else None

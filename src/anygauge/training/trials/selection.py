@@ -10,7 +10,8 @@ from torch import nn
 from anygauge.devices.device import Compute, kind_of
 from anygauge.job.schema import Job
 from anygauge.kernels.cases.case import Case
-from anygauge.kernels.cases.dense import CrossEntropyCase
+from anygauge.kernels.cases.dense import ActivationCase, CrossEntropyCase, MaximaCase, RmsNormCase
+from anygauge.kernels.cases.products import Fp8CastCase
 from anygauge.kernels.dispatch import Fast, Tiles
 from anygauge.memory.lanes import suits_lanes
 from anygauge.models.layers.costs import Kernels
@@ -33,7 +34,10 @@ _MOST_OPTIMIZER_SIZES = 4
 def cases_of(models: Iterable[nn.Module]) -> list[Case]:
     """A module that calls a kernel names its sizes in `cases()`."""
     modules: list[Any] = [module for model in models for module in model.modules() if hasattr(type(module), "cases")]
-    return list(dict.fromkeys(case for module in modules for case in module.cases()))
+    cases = list(dict.fromkeys(case for module in modules for case in module.cases()))
+    if any(isinstance(case, Fp8CastCase) for case in cases):
+        cases += [MaximaCase(case) for case in cases if isinstance(case, RmsNormCase | ActivationCase)]
+    return cases
 
 
 def training_cases(inputs: Inputs, mesh: Mesh) -> list[Case]:

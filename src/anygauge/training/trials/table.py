@@ -67,6 +67,7 @@ TABLE = {path.name: path for path in (
     FastPath(Fast.DELTA_RULE, recurrent.DeltaNetCase, conditions.triton_products),
     FastPath(Fast.GATED_NORM, recurrent.GatedNormCase, conditions.triton),
     FastPath(Fast.FP8_CAST, products.Fp8CastCase, conditions.triton_fp8),
+    FastPath(Fast.FP8_MAXIMA, dense.MaximaCase, conditions.triton_fp8, needs=(Fast.RMS_NORM, Fast.SWIGLU)),
     FastPath(Fast.FP8_MATMUL, products.Fp8ProductCase, conditions.fp8_matmul),
     FastPath(Fast.NF4, products.Nf4Case, conditions.bitsandbytes),
     FastPath(Fast.MXFP4, products.Mxfp4Case, conditions.triton),
