@@ -107,6 +107,8 @@ def test_the_other_named_templates(model_folder, name, markers, prompt):
     prompt = prompt.replace("(", "<|start_header_id|>").replace(")", "<|end_header_id|>")
     assert tokenizer.decode(ids).removesuffix("\n") == f"<|endoftext|>{prompt}a{markers[0]}"
     assert tokenizer.decode(trained) == f"a{markers[0]}"
+    keys["datasets"][0]["drop_system_message"] = True
+    assert "\ns" in tokenizer.decode(ids) and "\ns" not in tokenizer.decode(dumped(**keys)[0][0])
 
 
 def test_a_chat_stays_one_row_and_labels_that_slip_are_warned_of(model_folder):

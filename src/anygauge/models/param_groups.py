@@ -1,5 +1,6 @@
 """Which of `optimizer.param_groups` a tensor belongs to, and the freezing of those that ask for it."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -54,11 +55,13 @@ def freeze(model: LanguageModel, groups: Sequence[ParamGroup], is_adapter: bool)
 
 
 def _names_of(name: str, config: ModelConfig | None) -> tuple[str, ...]:
-    """A tied table is the head too."""
+    """A tied table is the head too, and a layer also has its number from the end."""
     if config is not None and config.tied and name == f"{config.names.embedding}.weight":
         return name, f"{config.names.head}.weight"
+    if config is not None and (layer := re.search(r"layers\.(\d+)\.", name)) and int(layer[1]) < config.depth:
+        return name, name.replace(layer[0], f"layers.{int(layer[1]) - config.depth}.", 1)
     return (name,)
 
 
 def _takes(pattern: str, names: Sequence[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for name in names)
+    return any(fnmatchcase(name, pattern) for name in names if ".-" in pattern or ".-" not in name)

@@ -26,6 +26,7 @@ _KEYS = table(
     {
         "type": into("data.template and data.columns", Any),
         "roles_to_train": into("data.train_on", list[str], ["assistant"]),
+        "drop_system_message": into("data.template", bool),
         "conversation": into("data.template", Any),
         "train_on_split": Renamed("split"),
     },
@@ -33,7 +34,6 @@ _KEYS = table(
     refused("a mark of that name on a message", "message_field_training", "train", "training"),
     refused("training a part of an answer", "message_field_training_detail"),
     refused("reasoning under that name", "field_thinking", "reasoning_content", "reasoning", "thinking"),
-    refused("leaving out the system message", "drop_system_message"),
     refused("reading a shard of the data", "shards"),
     differs("an answer reaches the template as it is written", "split_thinking"),
     no_effect("reasoning goes into the field that the template reads", "template_thinking_key"),
@@ -53,6 +53,7 @@ _TYPES = {
 # The types that Axolotl dropped in 0.5, with their column. FastChat's conversations gave them their text.
 _SHAREGPT = {"sharegpt": "conversations", "sharegpt.load_ultrachat": "messages"}
 _CONVERSATIONS = {"llama3": "llama3", "llama-3": "llama3", "chatml": "chatml", "gemma": "gemma"}
+_WITHOUT_SYSTEM = '{% if messages[0].role == "system" %}{% set messages = messages[1:] %}{% endif %}'
 _UNREAD = dict.fromkeys(("history", "context", "reasoning_content", "weight", "label"))
 
 
@@ -98,6 +99,10 @@ def _template(job: Reading, dataset: Reading, trainer: str) -> str | None:
     if not set(dataset["roles_to_train"]) <= {*_ROLES["assistant"], *(dataset["roles.assistant"] or ())}:
         dataset.refuse("roles_to_train", "only the assistant's turns can be chosen. train_on_inputs trains all")
     template = chat_template(job, dataset if dataset["chat_template"] or dataset["chat_template_jinja"] else job)
+    if dataset["drop_system_message"] and template:
+        template = _WITHOUT_SYSTEM + template
+    elif dataset["drop_system_message"]:
+        dataset.refuse("drop_system_message", "it needs a chat_template that we write, or chat_template_jinja")
     if trainer == "sft":
         _label_answers(job)
     elif trainer == "dpo" and (job["special_tokens.eos_token"] or "\0") not in (template or ""):

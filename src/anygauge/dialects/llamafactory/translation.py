@@ -131,7 +131,7 @@ def _method(job: Reading) -> None:
     kind, adapter = job.choose("finetuning_type", {each: each for each in ("lora", "full", "freeze")}), _adapter(job)
     uses_lora = kind == "lora"
     if kind == "freeze":
-        read_freezing(job, job["model_name_or_path"])
+        read_freezing(job)
     else:
         job.pass_over("it is for finetuning_type freeze", *FREEZE_KEYS)
     if not uses_lora or adapter:

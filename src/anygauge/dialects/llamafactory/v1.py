@@ -136,7 +136,7 @@ def _what_trains(job: Reading) -> None:
         return read_lora(job, every_linear=plain(job["lora_target_modules"]) == "all")
     without_lora(job, "no new adapter trains")
     job.settings["lora.adapter"] = job["peft_config.adapter_name_or_path"]
-    return read_freezing(job, job["model"]) if kind == "freeze" else None
+    return read_freezing(job) if kind == "freeze" else None
 
 
 def _datasets(job: Reading) -> bool:
