@@ -14,6 +14,7 @@ from test_kernels import interpreted
 
 import anygauge
 from anygauge.kernels.dispatch import Fast
+from anygauge.kernels.linear.lora_matmul import LoraMatmul
 from anygauge.training.trials.table import TABLE
 
 pytestmark = [*interpreted, pytest.mark.usefixtures("own_verdicts")]
@@ -167,3 +168,34 @@ def test_the_next_best_path_takes_over(make_job, monkeypatch, capsys, broken, ne
     run = anygauge.train(make_job(*settings, family=family)).output
     assert next_best in fast_paths(run)["on"] and f"Using {next_best} instead" in capsys.readouterr().out
     assert_equals_a_plain_run(run, make_job, family, settings)
+
+
+def train_with_lora_inside(job):
+    offer(patch := pytest.MonkeyPatch(), Fast.SHORT_LORA_MM, Fast.GROUPED_LORA_MM, tokens=12)
+    groups, real = set(), LoraMatmul.forward
+    watch = [lambda line: patch.setattr(LoraMatmul, "forward", noting)]  # from the second step on, so after the trials
+
+    def noting(products, *given):
+        groups.add(products.ends is not None)
+        return real(products, *given)
+
+    anygauge.train(job, callbacks=watch, quiet=True)
+    return groups
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ["parallel.tensor=2", "parallel.recompute=selective"],
+        ["parallel.shard=2", "parallel.sharding=full", "parallel.recompute=full"],
+    ],
+    ids=lambda layout: layout[0],
+)
+def test_a_run_with_lora_inside_its_products_equals_a_plain_one(make_job, monkeypatch, tmp_path, layout):
+    monkeypatch.setenv("ANYGAUGE_CACHE", str(tmp_path / "cache"))
+    # So few tokens give large gradients. With a smaller epsilon, AdamW would magnify the rounding of the rest.
+    settings = ["train.steps=2", "optimizer.eps=0.1", "lora.rank=4", "train.batch_size=2", "data.train=mock"]
+    settings += ["data.seq_len=4", *layout]
+    assert on_ranks(2, train_with_lora_inside, make_job(*settings, family="qwen3-moe"))[0] == {False, True}
+    assert_equals_a_plain_run(tmp_path / "run", make_job, "qwen3-moe", settings)
