@@ -19,6 +19,7 @@ DEEP = ["model.init=random", "model.overrides.num_hidden_layers=5", "model.overr
 LORA = ["lora.rank=3", "lora.extra_modules=q_norm,model.norm"]
 BALANCED = ["train.balance_bias_rate=0.02", "train.balance_loss_weight=0.1"]
 AS_IN_MEGATRON = ["train.forced_routing=random", "train.mindspeed_seq_aux_weight=0.1", "train.loss_group_size=2"]
+AS_IN_MEGATRON += ["train.routing_group_size=2"]
 # The last step of each has one row, which leaves other data ranks, and most context ranks, nothing to train.
 JOBS = {
     "tied, q/k norm": ("qwen3", DEEP),

@@ -235,7 +235,7 @@ def test_experts_are_balanced_only_as_asked():
     plain, balanced = (flags(f"{LLAMA} --num-experts 4 {more}") for more in ("", "--moe-aux-loss-coeff 0.01"))
     assert (plain.train.balance_loss_weight, plain.train.balance_bias_rate) == (0, 0)
     assert balanced.train.balance_loss_weight == 0.01
-    assert "within each example" in changes(balanced)
+    assert balanced.train.routing_group_size == 2
 
 
 @pytest.mark.parametrize(
@@ -373,7 +373,7 @@ def test_all_that_is_refused_is_named_at_once_and_only_when_it_is_on():
         ("--rampup-batch-size 1 1", "needs a first size"),
         ("--lr-decay-style WSD", "WSD needs"),
         ("--split 0,1", "the first above 0"),
-        (f"{LLAMA} --multi-latent-attention", "differs in qk_norm"),
+        (f"{LLAMA} --multi-latent-attention --softmax-type learnable", "differs in .*qk_norm"),
         (f"{LLAMA} --num-experts 4 --moe-layer-freq [1]*3", "each of the 4 layers"),
         (f"{LLAMA} --num-experts 4 --moe-layer-freq list(range(4))", "each of the 4 layers"),
         ("--context-parallel-size 4 --context-parallel-algo hybrid_cp_algo", "must divide"),

@@ -156,11 +156,7 @@ def test_some_kinds_of_balancing_fix_the_routers_weights(kind, top, scoring):
     assert job.train.sinkhorn_routing == (kind == "sinkhorn")
 
 
-def test_a_capacity_is_megatrons_where_a_rank_routes_one_example():
-    for size, differs in ((1, False), (2, True)):
-        job = flags(f"{EXPERTS} --moe-expert-capacity-factor 1.1 --micro-batch-size {size}")
-        assert job.train.expert_capacity_factor == 1.1
-        assert any("capacity" in each for each in job.origin.changes) == differs
+def test_a_negative_capacity_drops_nothing():
     assert flags(f"{EXPERTS} --moe-expert-capacity-factor -1").train.expert_capacity_factor is None
 
 

@@ -1,6 +1,7 @@
 """The losses that Megatron's and MindSpeed's jobs imply, against their formulae on transformers' models in fp64."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from ranks import assemble, on_ranks, train_and_record
 from support import assert_near, load_ours, our_gradients, pack, series, thorough
 from test_implementation import as_the_first_release_wrote_it
 from test_megatron import LATENT, LLAMA, changes, flags
+from test_routing_and_z_loss import sinkhorn_plan
 
 import anygauge
 from anygauge import InputError
@@ -22,6 +24,8 @@ from anygauge.training.run.inputs import gather_inputs
 pytestmark = pytest.mark.usefixtures("fp32_cpu")
 
 EXPERTS = "--num-experts 8 --moe-ffn-hidden-size 16"
+CUT = "--tensor-model-parallel-size 2 --sequence-parallel"
+SINKHORN, CAPACITY = "--moe-router-load-balancing-type sinkhorn", "--moe-expert-capacity-factor 1.1"
 SEQ_AUX = "--moe-router-load-balancing-type none --seq-aux --moe-aux-loss-coeff 0.01"
 
 
@@ -85,7 +89,7 @@ def test_mindspeeds_speed_test_has_its_loss(make_job, tmp_path, ranks, layout):
     support.write_documents(tmp_path / "corpus", [list(range(5, 5 + size)) for size in (9, 4, 30, 6, 3, 50, 7, 8)])
     settings = [f"data.train={tmp_path}/corpus", "data.seq_len=32", "train.steps=1", "train.batch_size=3"]
     settings += ["data.attention_span=13", "data.predict_across_documents=false", "train.loss_group_size=1"]
-    settings += ["train.forced_routing=masked", "train.balance_loss_weight=0.3", "train.balance_across_documents=true"]
+    settings += ["train.forced_routing=masked", "train.balance_loss_weight=0.3", "train.routing_group_size=1"]
     recorded = on_ranks(ranks, train_and_record, make_job(*settings, *laid_out(layout), family="qwen3-moe"))
     model, losses, balance, seen = support.reference_model("qwen3-moe").double(), [], 0, {}
 
@@ -110,6 +114,69 @@ def test_mindspeeds_speed_test_has_its_loss(make_job, tmp_path, ranks, layout):
     (mean_of_means(losses, 1) + 0.3 * balance).backward()
     support.assert_near_or_zero(assemble(recorded, 0, "gradients"), support.reference_gradients(model))
     assert series(tmp_path / "run", "balance_loss") == [(1, pytest.approx(balance.item() / 2, rel=1e-5))]
+
+
+def in_turn(logits):
+    turns = torch.arange(2 * len(logits)).view(-1, 2) % 8
+    return turns, 1
+
+
+def by_sinkhorn(logits):
+    return sinkhorn_plan(logits).topk(2).indices, 1
+
+
+def within_capacity(logits):
+    best, kept = logits.topk(2), torch.zeros(len(logits), 2)
+    weights = best.values.softmax(1)
+    for expert in range(8):
+        queue = sorted((best.indices == expert).nonzero().tolist(), key=lambda place: -weights[tuple(place)].item())
+        for place in queue[: math.ceil(len(logits) * 2 / 8)]:
+            kept[tuple(place)] = 1
+    return best.indices, kept
+
+
+@pytest.mark.parametrize(
+    ("setting", "route", "ranks", "layout"),
+    [
+        ("forced_routing=true", in_turn, 1, "micro_batch_tokens=40"),
+        ("sinkhorn_routing=true", by_sinkhorn, 1, "micro_batch_tokens=200"),
+        ("expert_capacity_factor=1", within_capacity, 2, "ring=2 expert=2"),
+        thorough("sinkhorn_routing=true", by_sinkhorn, 4, "tensor=2 sequence=true shard=2 expert=4"),
+        thorough("expert_capacity_factor=1", within_capacity, 4, "pipeline=2 shard=2"),
+    ],
+)
+def test_routing_groups_are_what_megatrons_ranks_have(make_job, tmp_path, setting, route, ranks, layout):
+    """At a micro-batch size of 2 and with two sequence-parallel ranks, whose tokens are ordered by position first."""
+    support.write_documents(tmp_path / "corpus", np.random.default_rng(0).integers(5, 300, (9, 20)))
+    settings = [f"data.train={tmp_path}/corpus", "data.seq_len=34", "train.steps=1", f"train.{setting}"]
+    settings += ["train.routing_group_size=2", "train.routing_parts=2", "train.balance_loss_weight=0.3"]
+    recorded = on_ranks(ranks, train_and_record, make_job(*settings, *laid_out(layout), family="qwen3-moe"))
+    model, balance = support.reference_model("qwen3-moe").double(), []
+
+    def reroute(gate, _, output):
+        logits, scores = output[0], output[0].softmax(1)
+        counts = scores.topk(2).indices.flatten().bincount(minlength=8)
+        balance.append((scores.sum(0) * counts).sum() * 8 / (68 * 68 * 2))
+        chosen, kept = torch.zeros(68, 2, dtype=torch.long), torch.ones(68, 2)
+        for rows in torch.arange(68).view(2, 34).T.reshape(2, 34):
+            chosen[rows], kept[rows] = route(logits[rows].detach())
+        return logits, logits.gather(1, chosen).softmax(1) * kept, chosen
+
+    for layer in model.model.layers:
+        layer.mlp.gate.register_forward_hook(reroute)
+    windows = torch.stack([support.as_tensor(ids) for ids, _ in first_step(make_job(*settings, family="qwen3-moe"))])
+    losses = [F.cross_entropy(model(each[:, :-1]).logits.mT, each[:, 1:]) for each in windows.split(2)]
+    ((sum(losses) + 0.3 * sum(balance)) / 2).backward()
+    support.assert_near_or_zero(assemble(recorded, 0, "gradients"), support.reference_gradients(model))
+
+
+def test_a_plan_keeps_a_routing_group_in_one_micro_batch(make_job):
+    settings = ["data.train=mock", "data.seq_len=32", "train.batch_size=8", "launch.procs=4"]
+    plans = [
+        support.command("plan", *(f"model.source={make_job(family='qwen3-moe').model.source}", *settings, *more)).output
+        for more in ([], ["train.routing_group_size=4"])
+    ]
+    assert "up to 64 tokens" in plans[0] and "up to 128 tokens" in plans[1] and "of 8 examples" in plans[1]
 
 
 def backward_by_example(model, examples, more=lambda: 0):
@@ -144,10 +211,10 @@ def test_random_logits_pass_their_gradient_to_the_router(model_folder, monkeypat
     ours = load_ours(model_folder("qwen3-moe"), train={"forced_routing": "random"})
     support.accumulate_gradients(ours, [pack(examples)])
     assert len(torch.cat(drawn).detach().unique(dim=0)) == 2 * sum(sizes)
-    in_turn = itertools.chain(*zip(*(each.detach().split(sizes) for each in drawn), strict=True))
+    draws = itertools.chain(*zip(*(each.detach().split(sizes) for each in drawn), strict=True))
 
     def replace(gate, _, output):
-        best = (next(in_turn) + output[0] - output[0].detach()).topk(2)
+        best = (next(draws) + output[0] - output[0].detach()).topk(2)
         return output[0], best.values.softmax(1), best.indices
 
     for layer in theirs.model.layers:
@@ -179,12 +246,17 @@ def test_the_norms_within_latent_attention_take_their_epsilon(model_folder):
         ("--eod-mask-loss --calculate-per-token-loss", {"loss_group_size": None}),
         (f"{EXPERTS} --fix-router --micro-batch-size 1", {"forced_routing": "masked"}),
         (f"{EXPERTS} --moe-router-force-load-balancing", {"forced_routing": "random"}),
+        (f"{EXPERTS} --moe-aux-loss-coeff 0.1 {CUT}", {"routing_group_size": 2, "routing_parts": 1}),
+        (f"{EXPERTS} {SINKHORN} {CUT} --context-parallel-size 2", {"routing_group_size": 2, "routing_parts": 4}),
+        (f"{EXPERTS} {CAPACITY} {CUT}", {"expert_capacity_factor": 1.1, "routing_group_size": 2, "routing_parts": 2}),
+        (f"{EXPERTS} {CAPACITY} {CUT} --moe-token-dispatcher-type alltoall_seq", {"routing_parts": 1}),
+        (f"{EXPERTS} --fix-router --context-parallel-size 2", {"routing_group_size": 2, "routing_parts": 1}),
         ("--fix-router", {"forced_routing": False}),
         (f"{EXPERTS} {SEQ_AUX}", {"mindspeed_seq_aux_weight": 0.01, "balance_loss_weight": 0}),
         (f"{EXPERTS} {SEQ_AUX} --context-parallel-size 2", {"mindspeed_seq_aux_weight": 0.0025}),
         (
             f"{LLAMA} {EXPERTS} --moe-aux-loss-coeff 0.1 --reset-attention-mask --micro-batch-size 1",
-            {"balance_across_documents": True},
+            {"routing_group_size": 1},
         ),
     ],
 )
@@ -196,7 +268,8 @@ def test_flags_that_mean_the_same_run(more, expected):
 @pytest.mark.parametrize(
     ("more", "key"),
     [
-        (f"{EXPERTS} --fix-router", "fix_router"),
+        (f"{EXPERTS} {SINKHORN} --context-parallel-size 2", "moe_router_load_balancing_type"),
+        (f"{EXPERTS} {CAPACITY} --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 1", "moe_expert_c"),
         (f"{EXPERTS} --fix-router --micro-batch-size 1 --context-parallel-size 4", "fix_router"),
         (f"{LLAMA} --reset-attention-mask --reset-position-ids --fix-sub-seq-length 8", "fix_sub_seq_length"),
         (f"{EXPERTS} --stage sft --micro-batch-size 1 --moe-aux-loss-coeff 0.1", "moe_aux_loss_coeff"),

@@ -203,6 +203,8 @@ class Job(Section):
             )
         if self.train.patience and not self.train.eval_every:
             raise ValueError("train.patience counts evaluations: set train.eval_every")
+        if (self.train.routing_group_size or 1) > 1 and self.launch.groups > 1:
+            raise ValueError("launch.groups would take apart the examples of train.routing_group_size: set that to 1")
         if self.train.patience and self.launch.groups > 1:
             raise ValueError("with train.patience, each of launch.groups could stop at another step: leave it out")
         if self.train.test_batches and self._lacks_test_data:

@@ -95,8 +95,10 @@ class TrainSection(Section):
     """What a step moves each expert's bias by, towards an even load. Default: 0.001 for new weights, else 0."""
     balance_loss_weight: NonNegativeFloat | None = None
     """The weight of a per-example balancing loss. Default: 0.001 for new weights with no such bias, else 0."""
-    balance_across_documents: bool = False
-    """Routing takes a window or pack [as one sequence](experts.md#documents), even with its documents apart."""
+    routing_group_size: PositiveInt | None = None
+    """[Balance and drop](experts.md#routing-groups) over this many examples together. Default: over each document."""
+    routing_parts: PositiveInt = 1
+    """Cut each example into this many stretches, for which Sinkhorn routing, dropping and turns start afresh."""
     mindspeed_seq_aux_weight: NonNegativeFloat = 0.0
     """The weight of [MindSpeed-LLM's `seq_aux` loss](experts.md#mindspeeds-seq_aux), which balances nothing."""
     sinkhorn_routing: bool = False
@@ -133,6 +135,12 @@ class TrainSection(Section):
     """The same for the logits of the experts' routers."""
     mtp_weight: NonNegativeFloat = 0.0
     """The weight of the multi-token prediction loss. At 0 those layers are neither loaded nor saved."""
+
+    @model_validator(mode="after")
+    def _parts_have_groups(self) -> Self:
+        if self.routing_parts > 1 and not self.routing_group_size:
+            raise ValueError("train.routing_parts cuts the examples of a group: set train.routing_group_size")
+        return self
 
     @model_validator(mode="after")
     def _ramp_rises(self) -> Self:

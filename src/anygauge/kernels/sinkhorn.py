@@ -1,7 +1,7 @@
 """Sinkhorn's balancing of a router's scores (Clark et al., 2022, arXiv:2202.01169), as in Megatron-LM.
 
-Megatron balances the tokens that one rank has in one micro-batch. Here it is each example's, so that a token's experts
-don't depend on the layout.
+Megatron balances the tokens that one rank has in one micro-batch. Here the job says which go together, so that a
+token's experts don't depend on the layout.
 """
 
 import torch

@@ -23,7 +23,7 @@ def refuse_other_objectives(train: TrainSection, method: str) -> None:
             f"This job trains by {method} alone. Leave out train.mtp_weight, train.z_loss_weight and "
             "train.indexer=warmup."
         )
-    routing = ("sinkhorn_routing", "forced_routing", "expert_capacity_factor")
+    routing = ("sinkhorn_routing", "forced_routing", "expert_capacity_factor", "routing_group_size")
     for key in ("loss", *routing):  # a reference model and a sampler route as usual
         if getattr(train, key):
             raise InputError(f"train.{key} is for next-token training, and this job trains by {method}. Leave it out.")

@@ -1,7 +1,7 @@
 """How large a step is, and how large the micro-batches are that it is dealt into."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -45,6 +45,11 @@ class StepSize:
         count, most = answers.samples, answers.max_tokens
         tokens = count * (self.tokens + self.examples * most)
         return type(self)(self.examples * count, self.longest + most, tokens, varies=True)
+
+    def in_groups(self, size: int | None) -> Self:
+        """If so many examples must stay in one micro-batch."""
+        size = min(size or 1, self.examples)
+        return replace(self, examples=math.ceil(self.examples / size), longest=self.longest * size)
 
     @property
     def is_even(self) -> bool:

@@ -15,7 +15,8 @@ class Objective:
     mtp_weight: float = 0.0
     router_z_weight: float = 0.0
     sinkhorn: bool = False
-    across_documents: bool = False  # routing takes the segments of an example as one sequence
+    routing_group: int | None = None  # how many examples are routed together, if not each segment alone
+    routing_parts: int = 1
     seq_aux_weight: float = 0.0
 
 

@@ -31,7 +31,7 @@ def choose_objective(train: TrainSection, family: Family, pretrained: bool, lora
         ("sinkhorn_routing", "this model has no experts that our own decoder runs", not routings),
         ("sinkhorn_routing", "this model's routers choose groups of experts first", has_groups),
         ("balance_bias_rate", "train.sinkhorn_routing chooses without the routers' biases", train.sinkhorn_routing),
-        ("balance_across_documents", "this model has no experts that our own decoder runs", not routings),
+        ("routing_group_size", "this model has no experts that our own decoder runs", not routings),
         ("mindspeed_seq_aux_weight", "this model has no experts that our own decoder runs", not routings),
         ("mindspeed_seq_aux_weight", f"the routers are among {frozen}", warms_up),
         ("forced_routing", "this model has no experts that our own decoder runs", not routings),
@@ -54,5 +54,5 @@ def choose_objective(train: TrainSection, family: Family, pretrained: bool, lora
     rate = by_default * has_bias if rate is None else rate
     weight = by_default * (not has_bias) if weight is None else weight
     indexer = train.indexer if has_indexer and not lora else "frozen"
-    routing = train.sinkhorn_routing, train.balance_across_documents, train.mindspeed_seq_aux_weight
+    routing = train.sinkhorn_routing, train.routing_group_size, train.routing_parts, train.mindspeed_seq_aux_weight
     return Objective(rate, weight, indexer, train.mtp_weight, train.router_z_loss_weight, *routing)

@@ -14,8 +14,7 @@ from anygauge.devices.device import kind_of
 from anygauge.parallel.mesh import Mesh
 
 UNTRAINED = -1
-# Among a pack's extras: what each target's loss is multiplied by, and where each segment starts in its example.
-WEIGHT, START = "weight", "start"
+WEIGHT = "weight"  # among a pack's extras: what each target's loss is multiplied by
 
 
 @dataclass(frozen=True)
@@ -40,21 +39,6 @@ class WholePack:
     def segments(self) -> NDArray[np.int64]:
         """The number of each place's segment."""
         return np.repeat(np.arange(len(self.lengths)), self.lengths)
-
-    @cached_property
-    def routed_sequences(self) -> NDArray[np.int64]:
-        """The number of the sequence that routing counts each place to: its segment, or with `START` its example."""
-        return (np.cumsum(self._starts == 0) - 1)[self.segments]
-
-    @property
-    def routed_positions(self) -> NDArray[np.int64]:
-        """Each place's position in that sequence."""
-        return self.positions + self._starts[self.segments]
-
-    @property
-    def _starts(self) -> NDArray[np.int64]:
-        stated = self.by_segment.get(START, np.zeros(0)).astype(np.int64)
-        return np.pad(stated, (0, len(self.lengths) - len(stated)))
 
     def share(self, mesh: Mesh) -> "Pack":
         mine, ring = self.places[mesh.context.rank], mesh.ring.size

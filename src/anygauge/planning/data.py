@@ -84,6 +84,7 @@ def _as_given(job: Job, spec: ModelSpec, reporter: Reporter) -> Data:
     examples, lengths = max(map(len, sampled)), train.lengths(np.concatenate(sampled))
     largest = StepSize.largest(inputs.datasets, job.train.batch_size, "packing" not in inputs.model.supports)
     typical = StepSize(examples, int(lengths.max()), round(examples * float(lengths.mean())), stretch=largest.stretch)
+    largest = largest.in_groups(job.train.routing_group_size)
     trained_share = train.trained_tokens(sampled[0]) / int(train.lengths(sampled[0]).sum())
     tokens = steps * typical.tokens if job.data.weights or job.data.phases else _tokens_in_all(inputs)
     unchecked = tuple(_unchecked(problem) for problem in problems.values() if problem)
@@ -110,7 +111,8 @@ def _assumed(job: Job, spec: ModelSpec, problem: str) -> Data:
     length *= 2 if pairs else 1  # each side may have data.seq_len
     step = StepSize(examples, length, examples * length)
     notes = (_unchecked(problem), f"The plan assumes that every example has {length:,} tokens.")
-    return Data(step, step, np.array([length]), 1.0, steps, steps and steps * step.tokens, pairs, notes)
+    largest = step.in_groups(job.train.routing_group_size)
+    return Data(largest, step, np.array([length]), 1.0, steps, steps and steps * step.tokens, pairs, notes)
 
 
 def _why_unread(sources: list[SourceEntry], key: str) -> str | None:

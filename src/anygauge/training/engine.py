@@ -19,7 +19,7 @@ from anygauge.models.low_precision import fp8_products
 from anygauge.models.objective import LossContext
 from anygauge.models.pack import Pack
 from anygauge.parallel.sharding import Sharding, reshard, set_last_backward
-from anygauge.training.batches.marking import WithStarts
+from anygauge.training.batches.marking import InGroups
 from anygauge.training.lanes import run_in_lanes
 from anygauge.training.step_metrics import StepMetrics
 
@@ -40,7 +40,9 @@ class Engine:
     def micro_batches(self, dataset: Packable, indices: Indices, budget: int, trains: bool = False) -> Iterator[Pack]:
         """This rank's share of the examples, cut as its model and its layout need them."""
         padded, lanes = "packing" not in self._model.supports, self.lanes if trains else 1
-        dataset = WithStarts(dataset) if self.objective.across_documents else dataset
+        if size := self.objective.routing_group:  # held-out examples come in no step, so each is a group
+            dataset = InGroups(dataset, indices, size if trains else 1, self.objective.routing_parts)
+            indices = dataset.indices
         return micro_batches(dataset, indices, budget, self.mesh, trains, padded, lanes)
 
     def accumulate_gradients(self, packs: Sequence[Pack], contexts: Sequence[LossContext]) -> Tensor:

@@ -1,10 +1,10 @@
 """Mixtures of experts, multi-token prediction and latent attention."""
 
-import math
 from typing import Any
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from anygauge.dialects.megatron import routing_groups
 from anygauge.dialects.megatron.fine_tuning import takes_rows
 from anygauge.dialects.megatron.layer_patterns import listed
 from anygauge.dialects.megatron.rotary import has_position_table
@@ -96,20 +96,11 @@ def translate_balancing(reading: Reading) -> None:
     reading.settings["train.router_z_loss_weight"] = reading["moe_z_loss_coeff"] or None
     _translate_forcing(reading)
     _translate_seq_aux(reading)
-    if reading["moe_router_load_balancing_type"] == "sinkhorn":
-        reading.settings["train.sinkhorn_routing"] = True
-        if _routes_other_than_an_example(reading) or takes_rows(reading):
-            reading.differ("moe_router_load_balancing_type", "it balances each example, not each rank's micro-batch")
-    if weight and pool != "example" and (pool, reading["micro_batch_size"]) != ("micro-batch", 1):
-        reading.differ("moe_aux_loss_coeff", f"the load is balanced within each example, not within each {pool}")
+    reading.settings["train.sinkhorn_routing"] = reading["moe_router_load_balancing_type"] == "sinkhorn"
+    routing_groups.translate(reading, pool if weight else None)
     if takes_rows(reading):
         for key in _counting_padding(reading, bool(weight or reading.settings.get("train.mindspeed_seq_aux_weight"))):
             reading.differ(key, "it goes by the step's real tokens, where each micro-batch's counted with its padding")
-    keys = ("balance_loss_weight", "sinkhorn_routing", "expert_capacity_factor")
-    if reading.settings.get("data.attend_across_documents") is False and (
-        reading["fix_router"] or any(reading.settings.get(f"train.{key}") for key in keys)
-    ):
-        reading.settings["train.balance_across_documents"] = True
     return None
 
 
@@ -134,25 +125,6 @@ def _translate_forcing(reading: Reading) -> None:
     if len(keys := [key for key in _FORCING if reading[key]]) > 1:
         reading.refuse(keys[1], f"it is Megatron's, and {keys[0]} is MindSpeed's. Keep one")
     reading.settings["train.forced_routing"] = _FORCING[keys[0]] if keys else None
-    if reading["fix_router"] and not _turns_run_through_an_example(reading):
-        reading.differ("fix_router", "the experts' turns run through each example, not through each rank's tokens")
-
-
-def _turns_run_through_an_example(reading: Reading) -> bool:
-    """MindSpeed's start again on each rank. That is the same if each stretch goes around a whole number of times."""
-    context, tensor = reading["context_parallel_size"], reading["tensor_model_parallel_size"]
-    gathers = reading["moe_token_dispatcher_type"] == "alltoall_seq" and not reading["moe_tp_extend_ep"]
-    pieces = context * (tensor if reading["sequence_parallel"] and not gathers else 1)
-    if reading["micro_batch_size"] != 1 or pieces == 1:
-        return bool(reading["micro_batch_size"] == 1)
-    tokens, period = reading["seq_length"] or 1, reading["num_experts"] + reading["num_zero_experts"]
-    period //= math.gcd(period, reading["moe_router_topk"])
-    if reading["no_pad_to_seq_lengths"] or tokens % (pieces * period):
-        return False
-    if context == 1 or reading["context_parallel_algo"] == "ulysses_cp_algo":
-        return True
-    span = reading.settings.get("data.attention_span") or (1 if reading["reset_attention_mask"] else tokens)
-    return math.gcd(span, tokens) % (2 * context * period) == 0  # a ring takes two chunks of each document
 
 
 def _translate_seq_aux(reading: Reading) -> None:
@@ -185,15 +157,7 @@ def _translate_capacity(reading: Reading) -> None:
     if others:
         return reading.refuse(key, f"dropping tokens is not supported with {', '.join(others)}")
     reading.settings["train.expert_capacity_factor"] = reading[key]
-    if _routes_other_than_an_example(reading):
-        reading.differ(key, "an expert's capacity is for each example, not for each rank's micro-batch")
     return None
-
-
-def _routes_other_than_an_example(reading: Reading) -> bool:
-    return bool(
-        reading["micro_batch_size"] != 1 or reading["sequence_parallel"] or reading["context_parallel_size"] > 1
-    )
 
 
 def options(reading: Reading, layers: int, dense_width: int) -> dict[str, Any]:

@@ -148,4 +148,4 @@ def _schedule(reading: Reading, batch: int, length: int, ramps: bool) -> None:
     else:
         put("decay_steps", "decay_examples", examples("wsd_decay"))
         if examples("wsd_decay") > end - warmup:
-            reading.change("lr_decay_style", "the fall would start within the warm-up, and starts after it instead")
+            reading.differ("lr_decay_style", "the fall would start within the warm-up, and starts after it instead")

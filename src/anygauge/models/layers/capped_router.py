@@ -40,9 +40,10 @@ class CappedRouter(Router):
     def _beyond_capacity(self, chosen: Tensor, weights: Tensor, context: Context) -> Tensor:
         """Over the whole pack. Each expert keeps its highest weights, and of equal ones the earlier."""
         routing, whole, device = self.routing, context.whole, chosen.device
-        shares = np.bincount(whole.routed_sequences, whole.real) * routing.per_token / routing.experts
-        capacities = np.ceil(shares * routing.capacity_factor)[whole.routed_sequences] * whole.real
-        examples = np.where(whole.real, whole.routed_sequences, -1)  # padding takes no one's place
+        pools = context.routing_groups.pools
+        shares = np.bincount(pools, whole.real) * routing.per_token / routing.experts
+        capacities = np.ceil(shares * routing.capacity_factor)[pools] * whole.real
+        examples = np.where(whole.real, pools, -1)  # padding takes no one's place
         queues = (upload(examples, device)[:, None] * routing.experts + chosen).flatten()
         best_first = weights.flatten().argsort(descending=True, stable=True)
         queued, within = queues[best_first].sort(stable=True)

@@ -15,6 +15,7 @@ from anygauge.models.kv_cache import KVCache
 from anygauge.models.layers.rotary import Rotary
 from anygauge.models.objective import LossContext
 from anygauge.models.pack import Pack, WholePack, upload
+from anygauge.models.routing_groups import RoutingGroups
 from anygauge.parallel.experts import Dispatch
 from anygauge.parallel.mesh import Mesh
 
@@ -57,12 +58,16 @@ class Context:
         return upload(self.whole.real[self._places].astype(np.float32), self._device)
 
     @cached_property
-    def routed_sequences(self) -> Tensor:
-        return upload(self.whole.routed_sequences[self._places], self._device)
+    def routing_groups(self) -> RoutingGroups:
+        return RoutingGroups.of(self.whole)
 
     @cached_property
-    def routed_positions(self) -> Tensor:
-        return upload(self.whole.routed_positions[self._places], self._device)
+    def own_groups(self) -> Tensor:
+        return upload(self.routing_groups.groups[self._places], self._device)
+
+    @cached_property
+    def own_turns(self) -> Tensor:
+        return self.positions if self.cache else upload(self.routing_groups.turns[self._places], self._device)
 
     @cached_property
     def token_keys(self) -> Tensor:

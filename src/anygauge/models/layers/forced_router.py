@@ -50,8 +50,8 @@ class RandomRouter(Router):
 
 def _turns(routing: Routing, own: slice, context: Context) -> Tensor:
     """They follow from a token's place in its example, which no layout changes."""
-    positions = (context.positions if context.cache else context.routed_positions)[own, None]
-    return (positions * routing.per_token + torch.arange(routing.per_token, device=positions.device)) % routing.experts
+    turns = context.own_turns[own, None]
+    return (turns * routing.per_token + torch.arange(routing.per_token, device=turns.device)) % routing.experts
 
 
 _ROUTERS: dict[bool | str, type[Router]] = {True: TurnRouter, "masked": MaskedTurnRouter, "random": RandomRouter}

@@ -107,9 +107,9 @@ class Router(PlacedModule):
         """Every rank that has a part of the pack balances all of it."""
         mesh, whole, tokens = self.mesh, context.whole, len(context.real)
         logits = self.gathered(logits, own, context)
-        places, examples = whole.places.flatten(), np.cumsum(whole.routed_positions == 0) - 1
-        owners, real = (upload(each[places], logits.device) for each in (examples, whole.real.astype(np.float32)))
-        everyones = balanced_scores(logits, owners, real, len(whole.lengths))
+        places, pools = whole.places.flatten(), context.routing_groups.pools
+        owners, real = (upload(each[places], logits.device) for each in (pools, whole.real.astype(np.float32)))
+        everyones = balanced_scores(logits, owners, real, int(pools.max()) + 1)
         return everyones[mesh.context.rank * tokens :][own]
 
     def _with_z_loss(self, weights: Tensor, logits: Tensor, real: Tensor, loss_context: LossContext) -> Tensor:
@@ -149,7 +149,7 @@ class Router(PlacedModule):
         """DeepSeek-V3's sequence-wise loss. It is 1 per token at an even load, however the step is cut."""
         if not loss_context.objective.balance_weight:
             return weights
-        experts, examples, real = self.routing.experts, context.routed_sequences[own], context.real[own, None]
+        experts, examples, real = self.routing.experts, context.own_groups[own], context.real[own, None]
         best = scores.detach().topk(self.routing.per_token).indices
         counts = count_keys(
             examples[:, None] * experts + best, real.expand_as(best), len(context.whole.lengths) * experts

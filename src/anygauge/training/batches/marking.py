@@ -1,13 +1,13 @@
 """Examples whose segments carry more than their tokens, for the loss or the routers to find in `Pack.extras`."""
 
 from collections import Counter, defaultdict
-from itertools import accumulate
 
 import numpy as np
 
 from anygauge.data.examples import Examples, Packable, Segment
 from anygauge.data.order import Indices
-from anygauge.models.pack import START, WEIGHT
+from anygauge.models.pack import WEIGHT
+from anygauge.models.routing_groups import MEMBER, PART, START
 
 
 def group_weights(dataset: Examples, step: Indices, size: int) -> dict[int, float]:
@@ -35,13 +35,25 @@ class WithWeights:
         ]
 
 
-class WithStarts:
-    def __init__(self, dataset: Packable) -> None:
-        self._dataset, self.lengths = dataset, dataset.lengths
+class InGroups:
+    """Each of its examples is a routing group: `size` of the given ones, which so stay in one micro-batch."""
+
+    def __init__(self, dataset: Packable, examples: Indices, size: int, parts: int) -> None:
+        self._dataset, self._parts = dataset, parts
+        self._groups = [examples[start : start + size] for start in range(0, len(examples), size)]
+        self.indices = np.arange(len(self._groups))
+        self._lengths = np.add.reduceat(dataset.lengths(examples), self.indices * size)
+
+    def lengths(self, indices: Indices) -> Indices:
+        return self._lengths[indices]
 
     def segments(self, index: int) -> list[Segment]:
-        segments = self._dataset.segments(index)
-        starts = accumulate((len(each.inputs) for each in segments), initial=0)
-        return [
-            each._replace(extras={**each.extras, START: start}) for each, start in zip(segments, starts, strict=False)
-        ]
+        marked = []
+        for member, segments in enumerate(map(self._dataset.segments, self._groups[index])):
+            *starts, length = np.cumsum([0, *(len(each.inputs) for each in segments)]).tolist()
+            common = {MEMBER: member, PART: -(-length // self._parts)}
+            marked += [
+                each._replace(extras={**each.extras, **common, START: start})
+                for each, start in zip(segments, starts, strict=True)
+            ]
+        return marked

@@ -44,6 +44,7 @@ def workload_of(checked: Checked, compute: Compute, paths: Decision) -> Workload
     inputs, layout = checked.inputs, checked.layout
     inventory = Inventories(inputs.spec, inputs.model).of(layout)
     step = StepSize.largest(inputs.datasets, inputs.job.train.batch_size, "packing" not in inputs.model.supports)
+    step = step.in_groups(inputs.job.train.routing_group_size)
     step, beside = step.with_answers(inputs.loss.answers), inputs.companion.beside if inputs.companion else None
     kernels = selection.kernels_of(paths, compute)
     lanes, states = Fast.CPU_LANES in paths.on, len(OPTIMIZERS[inputs.job.optimizer.kind].roles)

@@ -103,7 +103,7 @@ def with_recorded_choices(job: Job, earlier: Record) -> Job:
 
 def _without_later_readings(job: Job, earlier: Job) -> None:
     """The first release read another trainer's job without these."""
-    for key in ("loss_group_size", "balance_across_documents", "mindspeed_seq_aux_weight"):
+    for key in ("loss_group_size", "routing_group_size", "routing_parts", "mindspeed_seq_aux_weight"):
         setattr(job.train, key, getattr(earlier.train, key))
     job.data.attention_span = earlier.data.attention_span
     for key in {"latent_norm_eps", "mtp_from_stream"} - earlier.model.overrides.keys():
