@@ -1,7 +1,8 @@
 """Counts S1's FLOPs and bytes without a GPU, and what they would take on an H100: python sparse_count.py
 
 The real layer runs on tensors without values, as in launches.py. A launch takes as long as its FLOPs or its bytes
-need, whichever is more. The rates below are assumptions, so the times only show where to look.
+need, whichever is more. Gathered keys cost nothing while all of them fit the cache, and else are fetched each time.
+The rates below are assumptions, so the times only show where to look.
 """
 
 import argparse
@@ -17,7 +18,6 @@ from sparse_attention import DENSE, FROZEN, LAYERS, OURS, prepare
 PEAK_FLOPS, BYTES_A_SECOND, LAUNCH_SECONDS, CACHE_BYTES = 989e12, 0.85 * 3350e9, 3e-6, 50e6
 LIBRARY_SHARE = 0.6  # of the peak, for cuBLAS and cuDNN
 TRITON_SHARES = (0.6, 0.4)
-PASSES = {"sort": 7, "topk": 10}  # over their tensors, a byte of each number at a time
 
 
 def whole(size, tile):
@@ -59,6 +59,11 @@ def operator_flops(name, given):
     return tokens * (tokens + 1) * heads * (3 * size + 2 * value_size if "backward" in name else size + value_size)
 
 
+def passes(name, touched):
+    """Over a launch's tensors. Sorting and topk go through their numbers once for each byte, and a few times more."""
+    return touched[0][0].itemsize + {"sort": 3, "topk": 2}[name] if name in ("sort", "topk") else 1
+
+
 def kernel_work(name, at):
     """The FLOPs, and the bytes that move more than once. Every query counts as if its selection were full."""
     if name == "indexer.rank_kernel":
@@ -80,7 +85,7 @@ class Work(Launches):
     def note(self, name, touched):
         is_kernel = isinstance(touched, dict)
         flops, again = kernel_work(name, touched) if is_kernel else (operator_flops(name, touched[0]), 0)
-        moved = bytes_of(touched) * PASSES.get(name, 1) + again
+        moved = bytes_of(touched) * passes(name, touched) + again
         shares = np.array([share if is_kernel else LIBRARY_SHARE for share in TRITON_SHARES])
         seconds = np.maximum(flops / PEAK_FLOPS / shares, moved / BYTES_A_SECOND) + LAUNCH_SECONDS
         self.rows[name] += 1, flops, moved, *seconds

@@ -98,7 +98,8 @@ def check_selection(bounds, count, heads, size, device, dtype):
     selected = select_keys(index, reach_of(bounds, device), count).tolist()
     for row, scores, first, last in zip(selected, index_scores(q, keys, weights).tolist(), *bounds, strict=True):
         ranked = sorted(range(first, last + 1), key=lambda key: (scores[key], key), reverse=True)
-        assert row == (ranked + [-1] * count)[:count]
+        best = ranked[:count]
+        assert sorted(row[: len(best)]) == sorted(best) and row[len(best) :] == [-1] * (count - len(best))
 
 
 @pytest.fixture
@@ -138,6 +139,7 @@ class TestAtSmallSizes:
     def test_selection_over_several_examples_and_blocks(self, device, monkeypatch):
         monkeypatch.setattr(key_blocks, "block_values", lambda _: 1)
         monkeypatch.setattr("anygauge.kernels.triton.indexer._QUERIES_PER_PROGRAM", 8)
+        monkeypatch.setattr("anygauge.kernels.triton.indexer._SWEEP", 16)
         last = np.array([*range(9), *range(60, 150, 9)])
         check_selection(np.stack((np.where(last < 69, 0, 69), last)), 20, 3, 6, device, torch.float32)
 
@@ -163,7 +165,6 @@ def test_the_plan_counts_a_block_s_shares(monkeypatch, switch_on, stage):
     """No kernel runs, as only the tensors' sizes matter. A block of 256 queries has most of the step's bytes."""
     monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
     monkeypatch.setattr(key_blocks, "block_values", lambda _: 2**22)
-    monkeypatch.setattr("anygauge.models.layers.mla.select_keys", lambda *_: torch.zeros(600, 512).int())
     switch_on(test_kernels.TRITON)
     sizes = {"index_topk": 512, "kv_lora_rank": 96, "num_hidden_layers": 1}
     packs = [support.pack([(ids, np.ones(len(ids), bool)) for ids, _ in support.random_examples([600])])]

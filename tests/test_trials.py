@@ -191,9 +191,6 @@ def assert_the_trials_launch_every_kernel(model, monkeypatch, paths=TRITON):
         fixed = {name: value for name, value in arguments.items() if name.isupper() or value is None}
         types = {name: value.dtype for name, value in arguments.items() if isinstance(value, torch.Tensor)}
         launches.add((kernel.fn.__module__, kernel.fn.__name__, str(sorted((fixed | types).items()))))
-        for each in (each for each in given if isinstance(each, torch.Tensor) and each.dtype == torch.int64):
-            if kernel.fn.__module__.endswith("indexer"):
-                each.zero_()  # its ranks are read as the keys' numbers
 
     monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", launch)
     with dispatch.only(paths, CPU):

@@ -26,13 +26,26 @@ class Teacher(NamedTuple):
 
 @torch.no_grad()
 def select_keys(index: Index, reach: Reach, count: int) -> Tensor:
-    """[queries, count], int32: each query's best keys, and then -1 where it sees fewer."""
+    """[queries, count], int32: each query's best keys in no set order, and then -1 where it sees fewer."""
     selected = torch.full((len(index.q), min(count, reach.longest)), -1, dtype=torch.int32, device=index.q.device)
+    if dispatch.takes(Fast.INDEXER, index.q.device):
+        from anygauge.kernels.triton.indexer import choose, ranking_tiling, ranks_of
+
+        tiling = ranking_tiling(index.q.device, index.q.dtype, index.q.shape[1:])
+        for rows in kernel_spans(len(index.q), ranking_values(reach.longest, selected.shape[1]), index.q.device):
+            own = reach.cut(rows)
+            choose(ranks_of(index.cut(rows), own, tiling), own, selected[rows])
+        return selected
     for rows, ranks in _ranks(index, reach):
         best = ranks.topk(min(selected.shape[1], ranks.shape[1])).values
         selected[rows, : best.shape[1]] = (best & (2**32 - 1)).masked_fill_(best == _UNSEEN, -1)
         del ranks  # before the next block's are made
     return selected
+
+
+def ranking_values(longest: int, count: int) -> int:
+    """Of 32 bits, that the Triton path holds for a query: its ranks, and the best of them with their 64-bit places."""
+    return longest + 3 * count
 
 
 def indexer_loss(index: Index, teacher: Teacher, reach: Reach, selected: Tensor | None, counted: Tensor) -> Tensor:
@@ -53,13 +66,6 @@ def _ranks(index: Index, reach: Reach) -> Iterator[tuple[slice, Tensor]]:
 
     ReLU makes exact ties at 0 common, and how topk breaks them depends on the block. This way the later key wins.
     """
-    if dispatch.takes(Fast.INDEXER, index.q.device):
-        from anygauge.kernels.triton.indexer import ranking_tiling, ranks_of
-
-        tiling = ranking_tiling(index.q.device, index.q.dtype, index.q.shape[1:])
-        for rows in kernel_spans(len(index.q), 2 * reach.longest, index.q.device):
-            yield rows, ranks_of(index.cut(rows), reach.cut(rows), _UNSEEN, tiling)
-        return
     for block in blocks(reach, None, *index.q.shape[1:]):
         assert isinstance(block.columns, slice)
         bits = (_scores(index, block, index.keys[block.columns])[1] + 0.0).view(torch.int32)

@@ -150,7 +150,7 @@ class IndexerCase(Case):
             draw.integers(-2, 3, keys, self.head_size).to(draw.dtype),
             draw.integers(-3, 4, queries, self.heads).float(),
         )
-        return lambda: Results([select_keys(index, reach, self.selected)])
+        return lambda: Results([select_keys(index, reach, self.selected).sort().values])
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The indexer's scores of all keys in reach, and the parts of its loss over the selected ones."""
+"""The indexer's scores of all keys in reach, its choice among them, and the parts of its loss over those it chose."""
 
 import functools
 
@@ -16,6 +16,7 @@ from anygauge.kernels.triton.selected_keys import Selection, Tiling, load_rows, 
 from anygauge.kernels.triton.sparse_attention import LOG2_E
 
 _QUERIES_PER_PROGRAM = 32
+_SWEEP = 2048  # ranks in each step of a choice
 
 
 @triton.jit(do_not_specialize=["queries", "lowest", "highest", "width"], do_not_specialize_on_alignment=["last_at"])
@@ -52,8 +53,37 @@ def rank_kernel(
         scores = tl.sum(matches * weights[None, :], axis=1)
         bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))  # -0 too
         first, last = tl.load(first_at + query), tl.load(last_at + query)
-        ranks = (tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.int64) << 32) + key
+        ranks = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
         tl.store(ranks_at + query * width + (key - first), ranks, mask=(key >= first) & (key <= last))
+
+
+@triton.jit(do_not_specialize=["longest", "width"], do_not_specialize_on_alignment=["last_at"])
+def choice_kernel(
+    ranks_at: tl.tensor,
+    bars_at: tl.tensor,
+    room_at: tl.tensor,
+    first_at: tl.tensor,
+    last_at: tl.tensor,
+    selected_at: tl.tensor,
+    longest: tl.tensor,
+    width: tl.tensor,
+    SWEEP: tl.constexpr,
+) -> None:
+    """From a query's last key back, lists those above its bar, and as many right at it as there is room for."""
+    query = tl.program_id(0).to(tl.int64)
+    bar, room, first = tl.load(bars_at + query), tl.load(room_at + query), tl.load(first_at + query)
+    length = (tl.load(last_at + query) + 1 - first).to(tl.int32)
+    above_before, tied_before = 0, 0
+    for start in range(0, length, SWEEP):
+        place = length - 1 - start - tl.arange(0, SWEEP)
+        ranks = tl.load(ranks_at + query * longest + place, mask=place >= 0, other=0)
+        is_above, is_tied = (place >= 0) & (ranks > bar), (place >= 0) & (ranks == bar)
+        both = is_above.to(tl.int32) + (is_tied.to(tl.int32) << 16)  # so one scan counts both kinds
+        counts, totals = tl.cumsum(both), tl.sum(both)
+        above, tied = above_before + (counts & 0xFFFF), tied_before + (counts >> 16)
+        at = selected_at + query * width + (above + tl.minimum(tied, room) - 1)
+        tl.store(at, first + place, mask=is_above | (is_tied & (tied <= room)))
+        above_before, tied_before = above_before + (totals & 0xFFFF), tied_before + (totals >> 16)
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -134,7 +164,7 @@ def _blank_index(device: torch.device, dtype: torch.dtype, heads: int, size: int
 @functools.cache
 def ranking_tiling(device: torch.device, dtype: torch.dtype, shape: tuple[int, int]) -> Tiling:
     reach = Reach(np.zeros((2, 1), np.int64), torch.zeros(2, 1, dtype=torch.int64, device=device))
-    launch = functools.partial(ranks_of, _blank_index(device, dtype, *shape), reach, 0)
+    launch = functools.partial(ranks_of, _blank_index(device, dtype, *shape), reach)
     return launching.first_that_launches(selected_keys.tilings(device, dtype), launch)
 
 
@@ -152,11 +182,11 @@ def loss_tiling(
     return launching.first_that_launches(selected_keys.tilings(device, dtype), launch)
 
 
-def ranks_of(index: Index, reach: Reach, unseen: int, tiling: Tiling) -> Tensor:
-    """[queries, the longest reach], from each query's own first key on."""
+def ranks_of(index: Index, reach: Reach, tiling: Tiling) -> Tensor:
+    """[queries, the longest reach], from each query's own first key on: int32 numbers in the order of the scores."""
     (queries, heads, size), keys = index.q.shape, 2 * tiling.keys
     lowest, highest = int(reach.bounds[0].min()), int(reach.bounds[1].max())
-    ranks = reach.on_device.new_full((queries, reach.longest), unseen)
+    ranks = reach.on_device.new_full((queries, reach.longest), torch.iinfo(torch.int32).min, dtype=torch.int32)
     rank_kernel[(triton.cdiv(highest + 1 - lowest, keys), triton.cdiv(queries, _QUERIES_PER_PROGRAM))](
         *(*index, *reach.on_device, ranks, queries, lowest, highest, ranks.shape[1]),
         *(heads, size, side(heads), side(size), keys, _QUERIES_PER_PROGRAM),
@@ -164,6 +194,16 @@ def ranks_of(index: Index, reach: Reach, unseen: int, tiling: Tiling) -> Tensor:
         num_stages=tiling.stages,
     )
     return ranks
+
+
+def choose(ranks: Tensor, reach: Reach, selected: Tensor) -> None:
+    """Fills the start of each row. topk only finds the lowest rank that gets in, as it may break ties in any way."""
+    best = ranks.topk(min(selected.shape[1], ranks.shape[1]), sorted=False).values
+    bars = best.amin(1)
+    room = (best == bars[:, None]).sum(1, dtype=torch.int32)
+    choice_kernel[(len(ranks),)](
+        ranks, bars, room, *reach.on_device, selected, ranks.shape[1], selected.shape[1], _SWEEP, num_warps=8
+    )
 
 
 def head_sums(own: Selection, q: Tensor, keys: Tensor, per_head: Tensor, scale: float | None = None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from anygauge.kernels.attention.indexer import ranking_values
 from anygauge.kernels.attention.key_blocks import MOST_QUERIES, STRETCH, block_values, gradient_queries, kernel_queries
 from anygauge.models.layers.attention_costs import DenseAttention
 from anygauge.models.layers.costs import Exchange, Footprint, Setting, others, tensor_exit
@@ -90,8 +91,9 @@ class MLACosts:
         queries, heads = size * index.heads * index.head_size, max(self._heads, index.heads)
         choosing = learning = 0.0
         triton = self._selects and setting.kernels.triton
-        if triton:  # ranks as 64-bit numbers
-            choosing = 8 * self._kernel_pairs(2, setting.longest)
+        if triton:
+            values = ranking_values(setting.longest, index.keys)
+            choosing = 4 * values * min(1, kernel_queries(values, setting.kernels.stand_in) / setting.tokens)
         elif self._selects:  # each head's matches, and then the ranks
             choosing = self._pairs(index.heads, setting.longest) * (index.heads * (4 + size * (size < 4)) + 13)
         if not self._teaches:
@@ -109,10 +111,6 @@ class MLACosts:
             learning += size * self._heads * self._latent
         kept = queries + 4 * (index.head_size * (1 + ranks) + 2 * index.heads)
         return Footprint(kept, queries + size * setting.hidden + max(choosing - kept, learning))
-
-    def _kernel_pairs(self, values: int, keys: int) -> float:
-        setting = self._setting
-        return min(kernel_queries(values * keys, setting.kernels.stand_in), setting.tokens) * keys / setting.tokens
 
     def _gradient_block(self, values: int, keys: int, more: float) -> float:
         """For each token. A pair of a query and a key has these values in its factors and share, and `more` bytes."""
