@@ -15,9 +15,7 @@ _MOST_FUSED_RANKS = 128  # of a projection's adapters together, which a program 
 MOST_PARTS, UNIT = 4, 8  # the kernels with LoRA inside take this many parts, whose sizes are multiples of the unit
 
 
-class Part(NamedTuple):
-    """A range of a projection's outputs."""
-
+class OutputRange(NamedTuple):
     start: int
     stop: int
     adapted: bool
@@ -37,10 +35,10 @@ class LoraLayout:
         return len(self.columns) * self.rank
 
     @cached_property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[OutputRange]:
         """The adapters' ranges, and those between them."""
         edges = sorted({0, *chain(*self.columns), self.outputs})
-        return [Part(*each, each in self.columns) for each in pairwise(edges)]
+        return [OutputRange(*each, each in self.columns) for each in pairwise(edges)]
 
     @cached_property
     def blocks(self) -> list[tuple[slice, slice, slice]]:
