@@ -78,6 +78,8 @@ class LoraSection(Section):
     """The projections to adapt, such as `q_proj,v_proj`."""
     experts: Literal["all", "none", "peft"] = "all"
     """Whether `lora.targets` reaches the [routed experts](models.md#experts). `peft` is as `target_modules` does."""
+    shared_a: bool = False
+    """Q, K and V share one A, and so do gate and up, as in Megatron's LoRA. The saved adapter has a copy for each."""
     extra_modules: Annotated[list[Text], BeforeValidator(split_commas)] = []
     """Modules to train in full, by the end of their name, such as `embed_tokens,lm_head,norm`."""
     adapter: Text | None = None

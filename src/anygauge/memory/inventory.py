@@ -192,7 +192,7 @@ def _weights(sublayer: Sublayer, module: nn.Module, routed: set[nn.Parameter]) -
         sublayer,
         sum(each.numel() for each in module.parameters() if each.requires_grad and each not in routed),
         tuple((name, size) for name, size in largest.items() if size),
-        sum(len(each.lora_a) for each in adapted),
+        sum(each.lora.ranks for each in adapted if each.lora),
         sum(each.lora_a.shape[1] for each in adapted if each.dropout),
         sum(sum(each.weight.shape) for each in projections_of(module) if each.weight.requires_grad),
         (dense, experts),

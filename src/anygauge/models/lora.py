@@ -11,6 +11,7 @@ from anygauge.job.errors import InputError, did_you_mean
 from anygauge.job.schema import OF_WHOLE_LAYERS, LoraSection
 from anygauge.kernels.linear.casts import cast_together
 from anygauge.models.config import ModelConfig, WeightNames
+from anygauge.models.decoder import Decoder
 from anygauge.models.language_model import LanguageModel
 from anygauge.models.layers.experts import Stack
 from anygauge.models.layers.projection import (
@@ -18,6 +19,7 @@ from anygauge.models.layers.projection import (
     LINEAR_FACTORS,
     Adaptable,
     LoraPair,
+    Matrix,
     Projection,
     adaptable_of,
 )
@@ -44,6 +46,8 @@ def experts_of_peft(whole: LanguageModel, lora: LoraSection) -> Literal["all", "
 
 def check_names(whole: LanguageModel, lora: LoraSection, of_adapter: Collection[str]) -> None:
     """On the whole model, since a pipeline stage lacks some of its modules. An adapter's own are checked later."""
+    if lora.shared_a and not isinstance(whole, Decoder):
+        raise InputError("lora.shared_a is only for our own families, and this model runs on transformers' code.")
     modules, tables = _whole_modules(whole), (whole.config.names.embedding, whole.config.names.head)
     for ending in lora.extra_modules:
         if ending not in of_adapter and not any(module.endswith(ending) for module in modules):
@@ -92,6 +96,8 @@ def apply_lora(model: LanguageModel, lora: LoraSection, choice: PairChoice | Non
         names = (name for name in _targets(each, lora) if not name.startswith(predictors))
         if pairs := {name: pair for name in names if (pair := choice(name, model.config, usual) if choice else usual)}:
             each.adapt(pairs, lora.dropout)
+            if lora.shared_a and isinstance(each, Matrix) and len(pairs) > 1:
+                each.share_a(list(pairs))
 
 
 def train_token_rows(

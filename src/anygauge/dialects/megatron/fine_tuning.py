@@ -176,6 +176,7 @@ def translate_lora(reading: Reading) -> None:
     reading.settings |= {
         "lora.rank": reading["lora_r"],
         "lora.alpha": reading["lora_alpha"],
+        "lora.shared_a": bool({"linear_qkv", "linear_fc1"} & set(modules)),
         "lora.targets": "all" if is_all else [name for module in modules for name in names[module]],
     }
     for key, native in (
@@ -185,6 +186,4 @@ def translate_lora(reading: Reading) -> None:
         if reading.settings.get(f"train.{native}"):
             reading.settings[f"train.{native}"] = 0.0
             reading.differ(key, "it is switched off under LoRA, since an adapter has no place for what it changes")
-    if {"linear_qkv", "linear_fc1"} & set(modules):
-        reading.differ("lora_target_modules", "as in PEFT, Q, K, V, gate and up each have an A, where they shared two")
     return None

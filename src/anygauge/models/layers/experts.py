@@ -55,8 +55,6 @@ class Stack(Matrix):
     """The same maps of each of this rank's experts. Stacked by rows, they divide evenly over any number of shards."""
 
     bias: nn.Parameter | None
-    lora_a: nn.Parameter
-    lora_b: nn.Parameter
     halves: Literal["apart", "interleaved"] | None = None  # how an expert's gate and up lie in it
 
     def __init__(
@@ -105,7 +103,7 @@ class Stack(Matrix):
         """If x's rows have been multiplied by `factors`, so is the bias."""
         weight = self.weight if self.method.packed_bytes else self.weight.unflatten(0, (len(groups), -1))
         if self._adapted:
-            adapters = self.lora_a, self.lora_b, groups, self._lora, self._dropout if self.training else 0.0
+            adapters = self.each_a, self.lora_b, groups, self._lora, self._dropout if self.training else 0.0
             y = grouped_lora_linear(x, weight, *adapters, rebuild, self.method)
         else:
             y = grouped_linear(x, weight, groups, rebuild, self.method)

@@ -1,7 +1,8 @@
 """Linear projections, with tensor parallelism, LoRA and low-precision weights."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -46,6 +47,7 @@ class Adaptable(PlacedModule):
     aliases: Mapping[str, tuple[str, ...]] = {}  # by map, other names that choose it in `lora.targets`
     in_all_targets = True
     transposed = False  # stored as [in, out]
+    sharing_a: Sequence[str] = ()  # the adapted maps, if the first one's A serves them all
 
     def adapt(self, pairs: dict[str, LoraPair], dropout: float) -> None:
         """Of some of its maps, in their order."""
@@ -58,6 +60,18 @@ class Matrix(Adaptable):
     weight: nn.Parameter
     method: LinearMethod = PLAIN
     packed_from: Placement  # what the products pack, if they do
+    lora_a: nn.Parameter
+    lora_b: nn.Parameter
+
+    def share_a(self, adapted: Sequence[str]) -> None:
+        """After `adapt`. Only the first map keeps its A."""
+        self.sharing_a, placement = adapted, self.placements["lora_a"]
+        self.declare("lora_a", replace(placement, pieces=placement.pieces[:1]))
+
+    @property
+    def each_a(self) -> Tensor:
+        """The A of each adapted map in turn."""
+        return self.lora_a.repeat(len(self.sharing_a), 1) if self.sharing_a else self.lora_a
 
 
 class Projection(Matrix):
@@ -68,8 +82,6 @@ class Projection(Matrix):
     """
 
     bias: nn.Parameter | None
-    lora_a: nn.Parameter
-    lora_b: nn.Parameter
 
     def __init__(
         self,
@@ -138,7 +150,7 @@ class Projection(Matrix):
         if self.lora is None:
             return linear(x, self.weight, bias, rebuild, postponed, method)
         dropout = self.dropout if self.training else 0.0
-        a, b = self._padded_factors(self.lora.rank) if self._unequal else (self.lora_a, self.lora_b)
+        a, b = self._padded_factors(self.lora.rank) if self._unequal else (self.each_a, self.lora_b)
         return lora_linear(x, self.weight, bias, a, b, self.lora, dropout, rebuild, method)
 
     def _padded_factors(self, rank: int) -> tuple[Tensor, Tensor]:

@@ -148,6 +148,8 @@ class Adapter:
 
     def settings(self, asked: LoraSection) -> LoraSection:
         """The job's section, completed from the adapter. Only the dropout may differ from the adapter's own."""
+        if asked.shared_a:
+            raise InputError(f"lora.shared_a is for a new adapter, and {asked.adapter} has an A for each projection.")
         options = self.options
         found = LoraSection(
             rank=options.r,

@@ -1,14 +1,14 @@
 """The config and the tensors of the PEFT adapter that a run saves."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
 
 from anygauge.job.schema import LoraSection
 from anygauge.models.language_model import LanguageModel
-from anygauge.models.layers.projection import adaptable_of
+from anygauge.models.layers.projection import LINEAR_FACTORS, adaptable_of
 from anygauge.models.spec import ModelSpec
 from anygauge.models.weights.adapter import CLASSIFYING, PEFT_PREFIX, adapted_modules, whole_modules
 from anygauge.models.weights.adapter_rows import SavedRows
@@ -60,6 +60,7 @@ class NewAdapter:
     def tensors(self, trained: dict[str, Tensor], frozen: Callable[[str], Tensor]) -> dict[str, Tensor]:
         """As PEFT names them. The tables that came frozen with a continued adapter go on with it."""
         trained = {name: each for name, each in trained.items() if name not in self._idle}
+        trained |= {name: trained[source].clone() for name, source in self._copies_of_a()}
         tensors = as_peft_stores_them(self._rows.tensors(trained, frozen), self._model.config)
         for name, source in self._mirrored.items():
             tensors[name] = (trained[source].t() if ".lora_" in name else trained[source]).clone()
@@ -68,6 +69,14 @@ class NewAdapter:
                 if (stored := self._rows.stored_name(name)) not in tensors:
                     tensors[stored] = continued.tensors.read(continued.stored_names[name], ()).clone()
         return {PEFT_PREFIX + self._spelling.theirs(name): tensor.contiguous() for name, tensor in tensors.items()}
+
+    def _copies_of_a(self) -> Iterator[tuple[str, str]]:
+        """Each A that PEFT expects and that did not train, with the shared one that it stands for."""
+        shapes, unstacked = trained_shapes(self._model), self._model.config.unstacked
+        for module in adaptable_of(self._model):
+            names = [f"{each}.{LINEAR_FACTORS[0]}" for each in module.sharing_a]
+            for name in names[1:]:
+                yield from zip(*(unstacked(each, shapes[names[0]]) for each in (name, names[0])), strict=True)
 
     def _model_class(self) -> dict[str, Any]:
         """With the task CAUSAL_LM, PEFT may open a multimodal model's text part alone, where no name would match."""
