@@ -85,8 +85,10 @@ def launches(workload, layers, paths):
     model.allocate(torch.device("meta"), torch.bfloat16)
     length, counted = workload.length or ALPACA_ROW, Launches()
     rows = [as_segment((np.zeros(length, np.uint32), np.ones(length, bool)))] * workload.rows_per_step
+    engine = Engine({0: model}, Supervised())
+    engine.casts_once = workload.pretrains  # as `auto` chooses on an H100
     with counting(counted, paths):
-        Engine({0: model}, Supervised()).accumulate_gradients([pack(rows)], [LossContext(model.objective, 1.0, 1.0)])
+        engine.accumulate_gradients([pack(rows)], [LossContext(model.objective, 1.0, 1.0)])
     return counted
 
 
