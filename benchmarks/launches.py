@@ -28,6 +28,7 @@ from anygauge.kernels import dispatch
 from anygauge.kernels.dispatch import Fast
 from anygauge.kernels.triton import launching
 from anygauge.losses.supervised import Supervised
+from anygauge.memory.micro_batching import casts_matter
 from anygauge.models.objective import LossContext
 from anygauge.models.spec import ModelSpec
 from anygauge.training.engine import Engine
@@ -86,7 +87,7 @@ def launches(workload, layers, paths):
     length, counted = workload.length or ALPACA_ROW, Launches()
     rows = [as_segment((np.zeros(length, np.uint32), np.ones(length, bool)))] * workload.rows_per_step
     engine = Engine({0: model}, Supervised())
-    engine.casts_once = workload.pretrains  # as `auto` chooses on an H100
+    engine.casts_once = workload.pretrains and casts_matter(1, length * len(rows), model.config)
     with counting(counted, paths):
         engine.accumulate_gradients([pack(rows)], [LossContext(model.objective, 1.0, 1.0)])
     return counted

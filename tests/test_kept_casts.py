@@ -82,16 +82,16 @@ def test_the_prediction_counts_the_copies(model_folder):
 
 
 def test_auto_keeps_them_only_with_memory_that_is_left_over():
-    def workload(lora=None, size=2, **layout):
+    def workload(lora=None, size=2, examples=64, **layout):
         spec = ModelSpec.find(ModelSection(source="llama3_8b", init="random", overrides={"num_hidden_layers": 4}), lora)
         layout, gpu = Layout(stage_layers=(4,), **layout), Kernels("cuda", size, triton=True, flash=True)
         inventory = Inventories(spec, spec.build()).of(layout)
-        return Workload(inventory, layout, gpu, StepSize(64, 2048, 2**17), ParallelSection())
+        return Workload(inventory, layout, gpu, StepSize(examples, 2048, examples * 2048), ParallelSection())
 
     roomy = choose(workload(), 139 * GIB)
     tight = choose(workload(), int(sum(roomy.peak) / USABLE_SHARE) - 100)
     assert roomy.batching.casts_once and tight.batching == replace(roomy.batching, casts_once=False)
-    for other in (workload(LoraSection()), workload(size=4), workload(shard=2)):
+    for other in (workload(LoraSection()), workload(size=4), workload(shard=2), workload(examples=8)):
         assert not choose(other, 139 * GIB).batching.casts_once
 
 

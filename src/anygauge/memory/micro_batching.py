@@ -16,6 +16,7 @@ from anygauge.memory.inventory import Inventories
 from anygauge.memory.lanes import LANE_TOKENS, LANES
 from anygauge.memory.rank_memory import fullest_rank
 from anygauge.memory.workload import MicroBatching, SettledWorkload, Workload
+from anygauge.models.config import ModelConfig
 from anygauge.models.language_model import Feature, recomputation
 from anygauge.models.layers.tiles import is_tiled
 
@@ -25,6 +26,7 @@ USABLE_SHARE = 0.9  # the rest covers fragmentation and the libraries' workspace
 _TOKENS = {"small": (768, 128), "large": (16384, 2048)}
 OPEN = {"micro_batch_tokens": "auto", "recompute": "auto", "sharding": "auto"}
 _LONGEST_IN_A_LANE = 1024
+_MOST_TOKENS_FOR_CASTS = 8192
 _MICRO_BATCHES_PER_PIPELINE_RANK = 4  # a 1F1B pipeline then idles for under a fifth of the step
 
 
@@ -112,9 +114,15 @@ def _casting_once(workload: Workload, choice: Fit, free: int) -> Fit:
     has_own_way = run.fsdp or run.keeps_casts or inventory.has_adapters
     # A job that asks for these is short of memory, and their backward passes would not find the copies.
     saves_memory = run.recompute in OF_WHOLE_LAYERS or workload.asked.offload_activations
-    if run.kernels.size == 4 or has_own_way or saves_memory or sum(peak := fullest_rank(run)) > USABLE_SHARE * free:
+    if run.kernels.size == 4 or has_own_way or saves_memory or not casts_matter(run.rounds, run.tokens, run.config):
         return choice
-    return Fit(replace(choice.batching, casts_once=True), peak, True)
+    peak = fullest_rank(run)
+    return Fit(replace(choice.batching, casts_once=True), peak, True) if sum(peak) <= USABLE_SHARE * free else choice
+
+
+def casts_matter(micro_batches: int, tokens: int, config: ModelConfig) -> bool:
+    """A step of one large micro-batch would gain under 2%, unless each weight sees only some tokens, as experts do."""
+    return micro_batches > 1 or tokens <= _MOST_TOKENS_FOR_CASTS or bool(config.experts)
 
 
 def _wants_lanes(workload: Workload) -> bool:
