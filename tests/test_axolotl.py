@@ -212,7 +212,7 @@ def test_its_methods_are_trls():
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"load_in_8bit": True}, "in 8 bits"),
+        ({"load_in_8bit": True, "load_in_4bit": True}, "both 4 and 8 bits"),
         ({"rl": "ebft"}, "rl=ebft: it is not supported"),
         ({"plugins": ["mine.Plugin"]}, "mine.Plugin is not supported"),
         ({"datasets": [ALPACA, {"path": "a/b", "type": "chat_template"}]}, "different templates"),

@@ -12,6 +12,7 @@ from test_kernels import compare, dtype, interpreted, product_device  # noqa: F4
 
 from anygauge.kernels.dispatch import Fast, Tiles
 from anygauge.kernels.linear import lora_matmul
+from anygauge.kernels.linear.cuts import MatrixCut
 from anygauge.kernels.linear.grouped_linear import RowGroups
 from anygauge.kernels.linear.grouped_lora import grouped_lora_linear
 from anygauge.kernels.linear.lora_products import LoraLayout
@@ -156,7 +157,7 @@ def test_experts_with_adapters(device, paths, seed, switch_on, poisoned):  # noq
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_lora_inside_the_product_with_experts_in_4_bits(device, switch_on):
-    counts, layout, method = [5, 0, 20], LoraLayout(((0, 8), (8, 16)), 4, 0.5, 16), Nf4.of_whole(3 * 16, 64)
+    counts, layout, method = [5, 0, 20], LoraLayout(((0, 8), (8, 16)), 4, 0.5, 16), Nf4([MatrixCut.whole(48, 64)])
     packed = method.pack([torch.randn(3 * 16, 64)])
     wide = method.matrix(packed, torch.float32).double().view(3, 16, 64)
     groups = RowGroups(torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32))

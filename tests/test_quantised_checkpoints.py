@@ -275,7 +275,7 @@ def test_nf4_quantises_only_what_is_not_in_mxfp4(in_mxfp4, from_mxfp4):
     ours, published = load_ours(in_mxfp4, {}, quantization="nf4"), weights.published_tensors()
     assert {type(each.method) for each in matrices_of(ours)} == {nf4.Nf4, mxfp4.Mxfp4}
     query, down = "model.layers.0.self_attn.q_proj.weight", "model.layers.0.mlp.experts.down_proj"
-    assert torch.equal(weights.read(published[query]), nf4.rounded(values[query]))
+    assert torch.equal(weights.read(published[query]), nf4.OUR_NF4.rounded(values[query]))
     assert torch.equal(weights.read(published[down.replace("down_proj", "2.down_proj.weight")]), values[down][2].T)
 
 

@@ -26,7 +26,7 @@ _KEY_NAMES = {
     "model.source": "model_name model_name_or_path model_path model_id base_model pretrained_model_name_or_path "
     "model.name model.path model.id model.name_or_path model.base",
     "model.tokenizer": "tokenizer_name tokenizer_path",
-    "model.quantization": "load_in_4bit quantization_bit quantize qlora",
+    "model.quantization": "load_in_4bit load_in_8bit quantization_bit quantize qlora",
     "data.train": "dataset datasets dataset_name dataset_path train_file train_data data_files "
     "data.path data.file data.files data.name data.source",
     "data.val": "validation_file val_file eval_file eval_dataset data.validation data.valid data.eval data.dev",

@@ -57,8 +57,8 @@ class ModelSection(Section):
     """A hub id or a folder. Default: the continued adapter's, else the model's own."""
     added_tokens: Annotated[list[str], BeforeValidator(_tokens)] = []
     """Texts that each become [one token](models.md#adding-tokens), such as `<tool>,</tool>`. LoRA trains their rows."""
-    quantization: Literal["nf4"] | None = None
-    """Hold the frozen projections in 4 bits, for QLoRA. It needs `lora`, and the `bitsandbytes` extra."""
+    quantization: Literal["nf4", "int8"] | None = None
+    """Hold the frozen projections in 4 bits, for QLoRA, or in 8. It needs `lora`; `nf4` needs `bitsandbytes` too."""
     overrides: dict[str, Any] = {}
     """Keys of `config.json` to replace, such as `num_hidden_layers`."""
     implementation: Literal["auto", "transformers"] = "auto"

@@ -21,7 +21,7 @@ def adapter_remedies(spec: ModelSpec) -> list[tuple[dict[str, Any], ModelSpec]]:
         keys = {"lora.rank": _RANK}
         spec = replace(spec, lora=LoraSection(rank=_RANK), objective=replace(objective, indexer="frozen"))
         remedies.append((keys, spec))
-    if "fused_linear" in spec.compared_features and not spec.quantization:
+    if "fused_linear" in spec.compared_features and spec.quantization != "nf4":
         keys = keys | {"model.quantization": "nf4"} | ({"train.precision": "auto"} if spec.fp8 else {})
         remedies.append((keys, replace(spec, quantization="nf4", fp8=False)))
     return remedies

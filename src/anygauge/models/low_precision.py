@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from anygauge.job.errors import InputError
 from anygauge.kernels.linear.cuts import MatrixCut
 from anygauge.kernels.linear.fp8 import MULTIPLE, Fp8
+from anygauge.kernels.linear.int8 import Int8Packing
 from anygauge.kernels.linear.method import Codes, Packing
 from anygauge.kernels.linear.mixed import Wide, method_for
 from anygauge.kernels.linear.nf4 import OUR_NF4
@@ -24,6 +25,7 @@ from anygauge.models.quantised_base import QuantisedBase
 from anygauge.parallel.placement import Init, Piece, local
 from anygauge.parallel.sharding import own_shard
 
+QUANTIZATIONS: dict[str, Packing] = {"nf4": OUR_NF4, "int8": Int8Packing()}  # by `model.quantization`
 _NARROWEST_FP8 = 128  # below a tile of the tensor cores, casting is all that would be left
 
 
@@ -31,8 +33,10 @@ def matrices_of(model: nn.Module) -> list[Matrix]:
     return [module for module in model.modules() if isinstance(module, Matrix)]
 
 
-def hold_frozen(model: nn.Module, config: ModelConfig, nf4: bool, base: QuantisedBase | None = None) -> None:
-    """What `base` has in 4 bits stays so, and `nf4` quantises the rest.
+def hold_frozen(
+    model: nn.Module, config: ModelConfig, quantization: str | None, base: QuantisedBase | None = None
+) -> None:
+    """What `base` has in 4 bits stays so, and `quantization` is for the rest.
 
     Each published matrix is quantised by itself, as in transformers, whatever is fused or cut here.
     """
@@ -47,7 +51,7 @@ def hold_frozen(model: nn.Module, config: ModelConfig, nf4: bool, base: Quantise
             for published, whole in wholes.items():
                 if boxes := tuple(common.within(whole) for piece in pieces if (common := piece.overlap(whole))):
                     cut = MatrixCut(whole.shape, boxes).joined()
-                    packing = _packing(published, published != name, cut, nf4, base)
+                    packing = _packing(published, published != name, cut, quantization, base)
                     matrices.append((_checked(packing, cut, name), cut))
                     sources.append(Piece.whole(published, *whole.shape) if packing.as_stored else whole)
         method = method_for(matrices)
@@ -55,13 +59,13 @@ def hold_frozen(model: nn.Module, config: ModelConfig, nf4: bool, base: Quantise
             module.method, module.packed_from = method, replace(placement, pieces=tuple(sources))
 
 
-def _packing(name: str, of_expert: bool, cut: MatrixCut, nf4: bool, base: QuantisedBase | None) -> Packing:
+def _packing(name: str, of_expert: bool, cut: MatrixCut, asked: str | None, base: QuantisedBase | None) -> Packing:
     if base is None:
-        return OUR_NF4
+        return QUANTIZATIONS[str(asked)]
     packing = base.packing(name, of_expert)
     if packing.as_stored:  # a small matrix may end inside a block
         return Wide(packing.dtype) if math.prod(cut.shape) % packing.block else packing
-    return OUR_NF4 if nf4 and not base.scheme.spares(name) else packing
+    return QUANTIZATIONS[asked] if asked and not base.scheme.spares(name) else packing
 
 
 def _checked(packing: Packing, cut: MatrixCut, name: str) -> Packing:

@@ -224,9 +224,14 @@ class ModelSpec:
         return replace(self, family=self.family.model_copy(update={"ruled_out": ruled_out}))
 
     @property
+    def held_in(self) -> str | None:
+        """The `model.quantization` of its frozen projections, or "nf4" if they come in bitsandbytes' 4 bits."""
+        stored = self.lora and self.quantised and self.quantised.scheme.uses_bitsandbytes
+        return "nf4" if stored else self.quantization
+
+    @property
     def is_qlora(self) -> bool:
-        """Whether it has frozen projections in bitsandbytes' 4 bits: quantised by the job, or stored so."""
-        return bool(self.quantization or (self.lora and self.quantised and self.quantised.scheme.uses_bitsandbytes))
+        return self.held_in is not None
 
     @property
     def compared_features(self) -> frozenset[Feature]:
@@ -283,7 +288,7 @@ class ModelSpec:
 
     def pack_frozen(self, model: LanguageModel) -> None:
         if self.quantization or self.quantised:
-            hold_frozen(model, model.config, bool(self.quantization), self.quantised)
+            hold_frozen(model, model.config, self.quantization, self.quantised)
 
     def build_stages(self, mesh: Mesh) -> dict[int, LanguageModel]:
         stages = mesh.layout.stages_of(mesh.pipeline.rank)

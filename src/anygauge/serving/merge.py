@@ -70,7 +70,7 @@ class Merge:
 
     def tell_rounding(self, reporter: Reporter, advice: str) -> None:
         if self._saved.spec.is_qlora:
-            reporter.note("The adapter was trained over 4-bit weights, so it is merged into the values of those.")
+            reporter.note("The adapter was trained over quantised weights, so it is merged into the values of those.")
         if self.rounding_error:
             measure = "the adapter's update" if self._saved.spec.lora else "the weights"
             reporter.warn(

@@ -5,7 +5,7 @@ from typing import Any
 
 from anygauge.dialects.axolotl.datasets import read_datasets
 from anygauge.dialects.axolotl.keys import ATTENTION_SWITCHES, OWN_NAMES
-from anygauge.dialects.hf_trainer.lora import read_lora, read_lora_plus, without_lora
+from anygauge.dialects.hf_trainer.lora import read_8_bits, read_lora, read_lora_plus, without_lora
 from anygauge.dialects.hf_trainer.trainer import read_trainer
 from anygauge.dialects.reading import Reading, raise_problems
 from anygauge.dialects.rules import OUR_FP8, plain
@@ -65,6 +65,8 @@ def _model(job: Reading) -> None:
 
 def _adapter(job: Reading) -> None:
     job.settings["model.quantization"] = "nf4" if job["load_in_4bit"] else None
+    if job["load_in_8bit"]:
+        read_8_bits(job)
     if not job.choose("adapter", {None: False, "lora": True, "qlora": True}):
         without_lora(job, "there is no adapter, so every weight trains")
     elif job["lora_model_dir"]:

@@ -19,9 +19,9 @@ LORA_KEYS = table(
         "lora_modules_to_save": into("lora.extra_modules", list[str]),
         "use_rslora": into("lora.alpha", bool),
         "load_in_4bit": into("model.quantization", bool),
+        "load_in_8bit": into("model.quantization", bool),
     },
     refused("DoRA", "use_dora"),
-    refused("a base model in 8 bits (switch it off for an unquantised one)", "load_in_8bit"),
 )
 
 # A pattern is tried on these, under each of the names that a text model has inside a checkpoint.
@@ -56,6 +56,14 @@ def read_lora(job: Reading, every_linear: bool = False) -> None:
 def without_lora(job: Reading, why: str) -> None:
     job.settings["lora.rank"] = None
     job.pass_over(why, *(key for key in LORA_KEYS if not key.startswith("load_in")))
+
+
+def read_8_bits(job: Reading, key: str = "load_in_8bit") -> None:
+    if job.settings.get("model.quantization"):
+        job.refuse(key, "the base can't be in both 4 and 8 bits. Keep one")
+    else:
+        job.settings["model.quantization"] = "int8"
+        job.change(key, "the weights are bitsandbytes', and the products do not round their input to 8 bits too")
 
 
 def read_lora_plus(job: Reading) -> None:

@@ -5,7 +5,7 @@ import re
 from pathlib import PurePath
 from typing import Any
 
-from anygauge.dialects.hf_trainer.lora import read_lora_plus
+from anygauge.dialects.hf_trainer.lora import read_8_bits, read_lora_plus
 from anygauge.dialects.hf_trainer.trainer import read_launch_variables, read_trainer
 from anygauge.dialects.llamafactory.datasets import read_datasets
 from anygauge.dialects.llamafactory.keys import DPO_VARIANTS, FREEZE_KEYS, MODEL_RANKS, OF_BRIDGE
@@ -18,6 +18,7 @@ from anygauge.job.errors import did_you_mean
 _STAGES = ("sft", "pt", "dpo", "orpo", "kto", "rm")
 _PAIR_KEYS = ("pref_beta", "pref_loss", "simpo_gamma", "ref_model", "kto_chosen_weight", "kto_rejected_weight")
 # These differ from another template only in their images or their tools.
+_BNB = {"bnb": True, "bitsandbytes": True}
 _SAME_TEXT = {
     "gemma3": "gemma",
     "gemma3n": "gemma",
@@ -121,10 +122,12 @@ def _model(job: Reading) -> None:
         )
     if not plain(job["quantization_bit"]):
         job.pass_over("nothing is quantised", "quantization_bit", "quantization_method", "quantization_type")
-    elif job.choose("quantization_bit", {"4": True}) and job.choose(
-        "quantization_method", {"bnb": 1, "bitsandbytes": 1}
-    ):
-        job.settings["model.quantization"] = job.choose("quantization_type", {"nf4": "nf4"})
+    elif (bits := job.choose("quantization_bit", {"4": 4, "8": 8})) and job.choose("quantization_method", _BNB):
+        if bits == 8:
+            job.pass_over("it is for 4 bits", "quantization_type")
+            read_8_bits(job, "quantization_bit")
+        else:
+            job.settings["model.quantization"] = job.choose("quantization_type", {"nf4": "nf4"})
 
 
 def _method(job: Reading) -> None:

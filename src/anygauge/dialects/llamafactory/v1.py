@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from anygauge.dialects.dialect import Dialect, flattened
-from anygauge.dialects.hf_trainer.lora import LORA_KEYS, read_lora, without_lora
+from anygauge.dialects.hf_trainer.lora import LORA_KEYS, read_8_bits, read_lora, without_lora
 from anygauge.dialects.hf_trainer.sources import Entry, set_sources, source
 from anygauge.dialects.hf_trainer.trainer import read_launch_variables
 from anygauge.dialects.llamafactory.keys import DPO_VARIANTS, FREEZE_KEYS
@@ -100,8 +100,10 @@ def _translate(job: Reading) -> None:
     if job.choose("optim_config.name", {None: False, "muon": True}):
         job.settings |= {rule.detail: job[f"optim_config.{key}"] for key, rule in _MUON.items()}
         job.settings["optimizer.kind"] = "muon"
-    if job["quant_config.name"]:
-        job.settings["model.quantization"] = job.choose("quant_config.quantization_bit", {"4": "nf4"})
+    if job["quant_config.name"] and job.choose("quant_config.quantization_bit", {"4": False, "8": True}):
+        read_8_bits(job, "quant_config.quantization_bit")
+    elif job["quant_config.name"]:
+        job.settings["model.quantization"] = "nf4"
     _what_trains(job)
     has_pairs = _datasets(job)
     if job.choose("model_class", {"llm": False, "cls": True}):

@@ -1,6 +1,6 @@
 """A TRL job: its model, its tokens and its trainer."""
 
-from anygauge.dialects.hf_trainer.lora import read_lora, without_lora
+from anygauge.dialects.hf_trainer.lora import read_8_bits, read_lora, without_lora
 from anygauge.dialects.hf_trainer.trainer import launched_model_ranks, read_trainer
 from anygauge.dialects.reading import Reading
 from anygauge.dialects.trl.datasets import is_open_r1, read_datasets
@@ -35,6 +35,8 @@ def _model(job: Reading) -> None:
         job.settings["model.quantization"] = job.choose("bnb_4bit_quant_type", {"nf4": "nf4"})
     else:
         job.pass_over("nothing is quantised", "bnb_4bit_quant_type", "use_bnb_nested_quant")
+    if job["load_in_8bit"]:
+        read_8_bits(job)
     if job["use_peft"]:
         read_lora(job)
     else:

@@ -189,7 +189,7 @@ class Nf4Case(Case):
         @functools.cache
         def quantised() -> Tensor:
             """Two devices may break ties differently, so this is judged by how much it loses. A job does it once."""
-            return 1 + (nf4.rounded(small) - small).square().mean() / small.square().mean()
+            return 1 + (nf4.OUR_NF4.rounded(small) - small).square().mean() / small.square().mean()
 
         return lambda: Results([method.matrix(stored, draw.dtype), quantised()])
 

@@ -31,6 +31,11 @@ class Packing(ABC):
     def method(self, cuts: Sequence[MatrixCut]) -> "LinearMethod":
         """Of a weight that stacks these."""
 
+    def rounded(self, matrix: Tensor) -> Tensor:
+        """The values that stand for this matrix in training, if it is quantised here."""
+        method = self.method([MatrixCut.whole(*matrix.shape)])
+        return method.matrix(method.pack([matrix]).to(matrix.device), matrix.dtype)
+
 
 class LinearMethod:
     """The plain way. Autograd never holds a weight's cast, or there would be one for each micro-batch in flight."""

@@ -9,7 +9,7 @@ matrices, so a box has the values that it has in the whole, and any number of th
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -69,10 +69,6 @@ class Nf4(LinearMethod):
         self._sections = [self.packed_weights // 2, *scales]
         self.packed_bytes = sum(self._sections)
 
-    @classmethod
-    def of_whole(cls, *shape: int) -> Self:
-        return cls([MatrixCut.whole(*shape)])
-
     def pack(self, matrices: Iterable[Any]) -> Tensor:
         codes, scales, spans, means, block = [], [], [], [], self.packing.block
         for cut, padded, matrix in zip(self._cuts, self._scales, matrices, strict=True):
@@ -114,12 +110,6 @@ class Nf4(LinearMethod):
             return scales
         pairs = zip(self._cuts, scales.split(self._scales), strict=True)
         return torch.cat([part for cut, padded in pairs for part in cut.own(padded[: cut.blocks(block)], block)])
-
-
-def rounded(matrix: Tensor) -> Tensor:
-    """The values that stand for this matrix in training."""
-    nf4 = Nf4.of_whole(*matrix.shape)
-    return nf4.matrix(nf4.pack([matrix]).to(matrix.device), matrix.dtype)
 
 
 def dequantise(codes: Tensor, scales: Tensor, packing: Nf4Packing, dtype: torch.dtype) -> Tensor:

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from anygauge.job.hashes import same_fingerprint
-from anygauge.kernels.linear import nf4
 from anygauge.models.hf.host import HostModel
 from anygauge.models.hf.model import HFModel
 from anygauge.models.language_model import LanguageModel
 from anygauge.models.layers.token_rows import token_maps, token_rows_of
-from anygauge.models.low_precision import fill_bytes, packed_pieces
+from anygauge.models.low_precision import QUANTIZATIONS, fill_bytes, packed_pieces
 from anygauge.models.spec import ModelSpec
 from anygauge.models.weights.files import MODEL_FILES, WeightFiles
 from anygauge.models.weights.init_styles import styled_init
@@ -59,7 +58,7 @@ class StartingWeights:
         if spec.quantised and self._files:
             spec.quantised.learn(self._stored.packings() if self._stored else {}, bool(self._files.quantised))
             spec.pack_frozen(model)
-        self._in_nf4 = {piece for piece, packing in packed_pieces(model).items() if packing == nf4.OUR_NF4}
+        self._rounding = {piece: each for piece, each in packed_pieces(model).items() if each in QUANTIZATIONS.values()}
 
     def paths(self) -> list[Path]:
         sets = (self._files, self._adapter.files if self._adapter else None)
@@ -89,12 +88,12 @@ class StartingWeights:
         self.close()
 
     def read(self, placement: Placement, with_adapter: bool = True) -> Tensor:
-        """In fp32, on the host. A published tensor that trains in 4 bits has the values that those stand for."""
+        """In fp32, on the host. A published tensor that trains in fewer bits has the values that those stand for."""
         values = torch.zeros(placement.shape, dtype=torch.float32)  # the base lacks the rows that an adapter adds
         for piece, view in placement.split(values):
             self._fill(view, piece, placement.init, with_adapter)
-            if piece in self._in_nf4:
-                view.copy_(nf4.rounded(view))
+            if piece in self._rounding:
+                view.copy_(self._rounding[piece].rounded(view))
         return values
 
     def read_whole(self, name: str) -> Tensor:

@@ -104,7 +104,8 @@ def _precision(checked: Checked, compute: Compute) -> str:
     if compute.fp8:
         model = checked.inputs.model
         return f"fp8 in {len(fp8_products(model))} of {len(matrices_of(model))} projections, all else in {text}"
-    return text + (", frozen projections in NF4" if checked.inputs.job.model.quantization else "")
+    quantization = checked.inputs.job.model.quantization
+    return text + (f", frozen projections in {quantization.upper()}" if quantization else "")
 
 
 def _added_tokens(spec: ModelSpec) -> Facts:

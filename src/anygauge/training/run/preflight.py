@@ -77,7 +77,7 @@ def check(
     check_names(job.grpo, request.code)
     of_first_release = earlier is not None and earlier.began_in_format == 1
     spec = find_spec(job, of_first_release)
-    if spec.is_qlora:
+    if spec.held_in == "nf4":
         nf4.library()
     spec = _with_agreed_features(spec, earlier, world or World())
     layout = choose_layout(job.parallel, ranks, spec.config, job.data.seq_len)

@@ -105,7 +105,7 @@ def _without_later_readings(job: Job, earlier: Job) -> None:
     """The first release read another trainer's job without these."""
     for key in ("loss_group_size", "routing_group_size", "routing_parts", "mindspeed_seq_aux_weight"):
         setattr(job.train, key, getattr(earlier.train, key))
-    job.data.attention_span = earlier.data.attention_span
+    job.data.attention_span, job.data.drop_last = earlier.data.attention_span, earlier.data.drop_last
     for key in {"latent_norm_eps", "mtp_from_stream"} - earlier.model.overrides.keys():
         job.model.overrides.pop(key, None)
     config = job.model.overrides

@@ -91,7 +91,7 @@ class StepCase(Case):
 
     config: ModelConfig
     lora: tuple[int, str | tuple[str, ...]] | None  # the rank and the targets
-    nf4: bool
+    quantization: str | None
     fp8: bool
 
     @classmethod
@@ -99,7 +99,7 @@ class StepCase(Case):
         config, lora = spec.config, spec.lora
         short = replace(config, layers=tuple(dict.fromkeys(config.layers)), predictors=(), pad_id=None)
         adapters = (lora.rank, "all" if lora.targets == "all" else tuple(lora.targets)) if lora else None
-        return cls(replace(short, vocabulary=_VOCABULARY), adapters, spec.is_qlora, spec.fp8)
+        return cls(replace(short, vocabulary=_VOCABULARY), adapters, spec.held_in, spec.fp8)
 
     def _engine(self, draw: Draw) -> Engine:
         model = Decoder(self.config)
@@ -107,8 +107,8 @@ class StepCase(Case):
             multiply_in_fp8(model)
         if self.lora:
             apply_lora(model, LoraSection.model_validate({"rank": self.lora[0], "targets": self.lora[1]}))
-        if self.nf4:
-            hold_frozen(model, self.config, nf4=True)
+        if self.quantization:
+            hold_frozen(model, self.config, self.quantization)
         model.allocate(draw.device, draw.bench.dtype)
         for parameter, _ in placed_parameters(model):
             values = draw.normal(*parameter.shape)
