@@ -245,6 +245,16 @@ def test_auto_recomputes_only_as_much_as_memory_demands(choose_for_7b):
     assert choose_for_7b(39, recompute="selective").tokens > choices[2].tokens
 
 
+@pytest.mark.parametrize(("experts", "largest"), [(4, 768), (32, 3072), (256, 4096)])
+def test_on_a_cpu_auto_gives_each_expert_enough_rows(model_folder, experts, largest):
+    spec = ModelSpec.find(ModelSection(source=model_folder("qwen3-moe"), overrides={"num_experts": experts}), None)
+    layout, cpu = Layout(stage_layers=(spec.config.depth,)), Kernels("cpu", 4, triton=False, flash=False)
+    inventory = Inventories(spec, spec.build()).of(layout)
+    workload = Workload(inventory, layout, cpu, StepSize(2000, 100, 10**5), ParallelSection())
+    assert spec.family.num_experts_per_tok == 2
+    assert micro_batching.choose_micro_batching(workload, 8 * GIB).tokens == largest
+
+
 def test_auto_fits_7b_in_4_bits_on_an_8_gib_card(choose_for_7b):
     choice = choose_for_7b(7.5, quantization="nf4")  # the driver has the rest
     assert choice.recompute == "full" and choice.tokens >= 2048

@@ -18,6 +18,7 @@ from anygauge.memory.rank_memory import fullest_rank
 from anygauge.memory.workload import MicroBatching, SettledWorkload, Workload
 from anygauge.models.config import ModelConfig
 from anygauge.models.language_model import Feature, recomputation
+from anygauge.models.layers.moe import MoEConfig
 from anygauge.models.layers.tiles import is_tiled
 
 USABLE_SHARE = 0.9  # the rest covers fragmentation and the libraries' workspaces
@@ -25,6 +26,7 @@ USABLE_SHARE = 0.9  # the rest covers fragmentation and the libraries' workspace
 # A GPU needs large products to be busy. On a CPU, larger ones cost memory and gain next to nothing.
 _TOKENS = {"small": (768, 128), "large": (16384, 2048)}
 OPEN = {"micro_batch_tokens": "auto", "recompute": "auto", "sharding": "auto"}
+_ROWS_FOR_AN_EXPERT, _MOST_TOKENS_FOR_EXPERTS = 192, 4096
 _LONGEST_IN_A_LANE = 1024
 _MOST_TOKENS_FOR_CASTS = 8192
 _MICRO_BATCHES_PER_PIPELINE_RANK = 4  # a 1F1B pipeline then idles for under a fifth of the step
@@ -52,7 +54,9 @@ def candidate_sizes(workload: Workload) -> tuple[list[int], int]:
     layout, step = workload.layout, workload.step
     if workload.asked.micro_batch_tokens != "auto":
         return [workload.asked.micro_batch_tokens], 0
-    fastest, useful = (each * layout.context_ranks for each in _TOKENS[KINDS[workload.kernels.kind].micro_batches])
+    fastest, useful = _TOKENS[KINDS[workload.kernels.kind].micro_batches]
+    fastest = max(fastest, _tokens_to_fill_experts(workload.inventory.config))
+    fastest, useful = fastest * layout.context_ranks, useful * layout.context_ranks
     if layout.pipeline > 1:
         rounds = _MICRO_BATCHES_PER_PIPELINE_RANK * layout.pipeline
         fastest = min(fastest, math.ceil(step.tokens / layout.data_ranks / rounds))
@@ -60,6 +64,13 @@ def candidate_sizes(workload: Workload) -> tuple[list[int], int]:
     if step.is_even:
         sizes = list({max(1, size // step.longest): size for size in sizes}.values())
     return sizes[::-1], min(useful, fastest)
+
+
+def _tokens_to_fill_experts(config: ModelConfig) -> int:
+    """Each micro-batch reads every expert and adds to its gradient, however few rows that expert gets."""
+    routings = [each.routing for each in config.sublayer_configs if isinstance(each, MoEConfig)]
+    wanted = max((_ROWS_FOR_AN_EXPERT * each.experts // each.per_token for each in routings), default=0)
+    return min(wanted, _MOST_TOKENS_FOR_EXPERTS)
 
 
 def modes(workload: Workload) -> list[tuple[Recompute, bool]]:
