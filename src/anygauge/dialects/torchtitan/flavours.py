@@ -52,7 +52,8 @@ def _qwen_moe(*sizes: int, experts: int, width: int, **more: Any) -> Flavour:
 def _deepseek(*sizes: float, mscale: float = 1.0, **more: Any) -> Flavour:
     mixture = ("first_k_dense_replace", "moe_intermediate_size", "n_routed_experts", "num_experts_per_tok")
     config = dict(zip((*_SIZES, *mixture, "routed_scaling_factor"), sizes, strict=True))
-    return Flavour("deepseek_v3", config | {"n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5} | more, mscale=mscale)
+    config |= {"n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5} | more
+    return Flavour("deepseek_v3", config | {"latent_norm_eps": config["rms_norm_eps"]}, mscale=mscale)
 
 
 def _sparse(*sizes: float, **more: Any) -> Flavour:

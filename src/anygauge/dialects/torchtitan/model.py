@@ -48,8 +48,6 @@ def read_model(reading: Reading) -> Flavour | None:
     _read_converters(reading)
     _read_balancing(reading, flavour)
     _read_forcing(reading, flavour)
-    if flavour and flavour.preset == "deepseek_v3":
-        reading.change("the two latent norms", "their epsilon is the published model's 1e-6, not 1e-5")
     return flavour
 
 
