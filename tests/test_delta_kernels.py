@@ -70,7 +70,8 @@ def compare_rule(lengths, shape, device, dtype, adjust=slow_decay, taps=4, froze
     )
 
 
-@pytest.mark.parametrize("lengths", [[5, 126], [70, 3, 55, 40, 30], [64, 64, 1]], ids=str)
+# The decay's gradient is one long sum. Lengths at which it happens to cancel would test only the CPU's rounding.
+@pytest.mark.parametrize("lengths", [[5, 126], [70, 3, 55, 40, 30], [64, 64, 1, 2]], ids=str)
 def test_the_state_is_carried_across_chunks_and_spans(device, lengths):
     compare_rule(lengths, SMALL, device, torch.float32)
 

@@ -311,7 +311,7 @@ def test_every_file_of_the_corpus_is_understood(tmp_path):
             (CORPUS / "llamafactory" / version / "dataset_info.json").read_bytes()
         )
         done = command("convert", file)
-        assert done.exit_code == 0 and "absent," not in done.stderr.replace("lora_alpha: absent,", ""), file
+        assert done.exit_code == 0 and "absent," not in done.stderr.replace("absent, so twice the rank", ""), file
         if "version" in yaml.safe_load(done.stdout):
             (tmp_path / "native.yaml").write_text(done.stdout)
             job, written = anygauge.load_job("native.yaml"), yaml.safe_load(file.read_text())

@@ -76,7 +76,8 @@ def test_what_is_on_gives_the_models_own_loss_and_gradients(tmp_path, kind, chan
 @pytest.mark.thorough
 @pytest.mark.parametrize("kind", (TYPES_THAT_PACK + TYPES_THAT_PAD).split())
 def test_every_type_gives_its_own_loss_and_gradients_and_is_exported_as_it_was(tmp_path, kind):
-    folder = save_tiny(tmp_path / "source", kind)
+    # With its own epsilon, a tiny xLSTM's norms magnify rounding so far that transformers in fp32 misses the limit too.
+    folder = save_tiny(tmp_path / "source", kind, **({"norm_eps": 1e-2} if kind == "xlstm" else {}))
     ours = load_ours(folder)
     assert "fused_head" in ours.supports
     assert ("packing" in ours.supports) == (kind in TYPES_THAT_PACK.split())
