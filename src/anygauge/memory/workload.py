@@ -160,12 +160,14 @@ class SettledWorkload:
 
     def step_casts(self, stage: Stage) -> float:
         """Of its layers' trained weights, if they are kept. The two forms of FP8 are counted with the weights."""
+        if not self.casts_once:
+            return 0
         counts = [
             (times, each)
             for unit, times in stage.runs
             for each in (count(unit.dense), count(unit.experts, 1, self.layout.expert))
         ]
-        return self.casts_once * self.kernels.size * sum(times * (x.trained - x.trained_in_fp8) for times, x in counts)
+        return self.kernels.size * sum(times * (x.trained - x.trained_in_fp8) for times, x in counts)
 
     def offloaded(self, unit: Unit) -> float:
         return self._saved(unit) if self.offloads_activations and not unit.predicts else 0

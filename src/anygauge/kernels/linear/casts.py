@@ -24,9 +24,10 @@ def keeping_casts() -> Iterator[None]:
 
 def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """For a product that makes its own gradients. The weight may be a parameter in another shape."""
+    if _kept is None or weight.dtype == dtype or torch.is_grad_enabled():
+        return weight.to(dtype)
     whole = weight if weight._base is None else weight._base
-    is_parameter = isinstance(whole, nn.Parameter) and whole.numel() == weight.numel() and weight.is_contiguous()
-    if _kept is None or weight.dtype == dtype or not is_parameter or torch.is_grad_enabled():
+    if not (isinstance(whole, nn.Parameter) and whole.numel() == weight.numel() and weight.is_contiguous()):
         return weight.to(dtype)
     if whole not in _kept:
         _kept[whole] = whole.to(dtype)
