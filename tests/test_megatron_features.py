@@ -8,7 +8,7 @@ import pytest
 import support
 import torch
 from test_implementation import as_the_first_release_wrote_it
-from test_megatron import BASE, LATENT, LLAMA, SIZES, assert_converts, flags, spec
+from test_megatron import BASE, LATENT, LLAMA, SIZES, assert_converts, changes, flags, spec
 
 import anygauge
 from anygauge import InputError, load_job
@@ -195,6 +195,34 @@ def test_muon_and_the_tables_rates_have_megatrons_defaults():
     assert optimizer.lr == 1e-3
     assert [(each.lr, each.min_lr) for each in optimizer.param_groups] == [(0.01, 1e-4)]
     assert flags("--optimizer muon --muon-scale-mode shape_scaling").optimizer.muon_rms is None
+
+
+@pytest.mark.parametrize(
+    ("more", "firsts"),
+    [
+        ("", [4.0848, 3.9505, 3.7418, 2.8769, 2.8366]),
+        ("--muon-coefficient-type aol --muon-num-ns-steps 6", [4.0098, 3.4585, 2.7573, 2.7215, 4.0098, 3.4585]),
+        ("--muon-coefficient-type cans --muon-num-ns-steps 7", [8.4703, 4.1828, 3.9619, 3.2866, 2.2737]),
+        ("--muon-coefficient-type polar_express --muon-num-ns-steps 2", [8.2051, 4.0664]),
+    ],
+)
+def test_muon_takes_megatrons_coefficients(more, firsts):
+    job = flags(f"--optimizer muon --position-embedding-type rope {more}")
+    assert [each[0] for each in job.optimizer.muon_coefficients] == firsts and "ANOTHER RUN" not in changes(job)
+
+
+@pytest.mark.parametrize(
+    ("more", "key"),
+    [
+        ("--swiglu", "optimizer"),
+        (LLAMA, "optimizer"),
+        ("--position-embedding-type learned_absolute", "position_embedding_type"),
+        ("--muon-tp-mode blockwise --tensor-model-parallel-size 2", "muon_tp_mode"),
+    ],
+)
+def test_muon_on_other_matrices_than_megatrons_is_another_run(more, key):
+    job = flags(f"--optimizer muon --position-embedding-type rope {more}")
+    assert [each.partition("=")[0] for each in job.origin.changes if "ANOTHER RUN" in each] == [key]
 
 
 @pytest.mark.parametrize("samples", [10, 24, 47, 48, 61])

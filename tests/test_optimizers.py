@@ -101,7 +101,7 @@ def assert_updates(runs, output, split, settings=lambda name, step: (LR, None), 
 def record_in_small_rounds(job):
     """Also returns how many matrices this rank orthogonalised."""
     whole_blocks.ROUND_VALUES, counts, real = 3000, [], muon.newton_schulz
-    muon.newton_schulz = lambda matrices, steps: counts.append(len(matrices)) or real(matrices, steps)
+    muon.newton_schulz = lambda matrices, keys: counts.append(len(matrices)) or real(matrices, keys)
     return train_and_record(job), sum(counts)
 
 
@@ -203,6 +203,19 @@ def test_muons_keys_its_bf16_and_a_skipped_step(model_folder, request, dtype, ou
         optimizer.step([4 * each for each in gradients], torch.ones(2), LR, number, 4.0)
     moves = [{n: each[n] - start[n] for n in start} for each in (named(model, optimizer.weights()), reference.weights)]
     assert_near(*moves, 1e-4 if dtype == torch.float32 else 3e-2)
+
+
+@pytest.mark.parametrize("shape", [(6, 10), (10, 6)])
+def test_each_iteration_has_its_own_polynomial_and_the_last_is_repeated(shape):
+    matrix, coefficients = (
+        torch.randn(shape, generator=torch.Generator().manual_seed(0)),
+        [(4, -6, 2.5), (2, -1.5, 0.5)],
+    )
+    left, values, right = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
+    for a, b, c in (*coefficients, coefficients[1]):
+        values = a * values + b * values**3 + c * values**5
+    keys = OptimizerSection(kind="muon", muon_steps=3, muon_coefficients=coefficients)
+    torch.testing.assert_close(muon.newton_schulz(matrix[None], keys)[0], (left * values @ right).float())
 
 
 def stop_after_step_2(line):

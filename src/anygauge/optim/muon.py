@@ -18,7 +18,6 @@ from anygauge.optim.matrices import matrices_in
 from anygauge.optim.optimizer import Cohort, Optimizer, Update
 from anygauge.parallel.whole_blocks import Block, Part, WholeBlocks
 
-_COEFFICIENTS = 3.4445, -4.7750, 2.0315
 _SMALLEST_NORM = 1e-7
 
 
@@ -81,7 +80,7 @@ class Muon(Optimizer):
 
     def _orthogonalised(self, blocks: Tensor, strands: int) -> Tensor:
         apart = blocks.unflatten(-2, (-1, strands)).transpose(-3, -2)
-        result = newton_schulz(apart.flatten(0, -3), self.settings.muon_steps)
+        result = newton_schulz(apart.flatten(0, -3), self.settings)
         return result.reshape(apart.shape).transpose(-3, -2).flatten(-3, -2)
 
     def _scale(self, block: Block) -> float:
@@ -89,12 +88,13 @@ class Muon(Optimizer):
         return math.sqrt(max(1, rows / columns)) if rms is None else rms * math.sqrt(max(rows, columns))
 
 
-def newton_schulz(matrices: Tensor, steps: int) -> Tensor:
+def newton_schulz(matrices: Tensor, settings: OptimizerSection) -> Tensor:
     """Moves the singular values of each of [matrices, rows, columns] to near 1."""
-    (a, b, c), is_tall = _COEFFICIENTS, matrices.shape[1] > matrices.shape[2]
+    coefficients, is_tall = settings.muon_coefficients, matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if is_tall else matrices
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=_SMALLEST_NORM)
-    for _ in range(steps):
+    for step in range(settings.muon_steps):
+        a, b, c = coefficients[min(step, len(coefficients) - 1)]
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if is_tall else x
