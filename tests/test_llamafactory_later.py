@@ -82,6 +82,8 @@ def test_a_spare_column_in_the_registry_is_not_read():
         ({"stage": "dpo", "pref_loss": "simpo"}, {"method": "simpo", "simpo_beta": 0.1, "simpo_gamma": 0.5}),
         ({"stage": "dpo", "pref_loss": "orpo", "pref_beta": 0.3}, {"method": "orpo", "orpo_beta": 0.3}),
         ({"stage": "rm"}, {"method": "reward"}),
+        ({"use_dft_loss": True}, {"loss": "dft"}),
+        ({"stage": "dpo", "use_dft_loss": True}, {"loss": None}),
         ({"stage": "kto", "kto_rejected_weight": 2}, {"method": "kto", "kto_weights": (1, 2)}),
         ({"early_stopping_steps": 2, "val_size": 3, "eval_strategy": "epoch"}, {"patience": 2}),
     ],

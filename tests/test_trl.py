@@ -101,6 +101,7 @@ def trained_by_trl(trainer, file, start=None):
     [
         ("sft", "chats", {"max_length": 56, "warmup_steps": 0.3, "lr_scheduler_type": "cosine", "learning_rate": 3e-3}),
         ("sft", "texts", {}),
+        ("sft", "completions", {"loss_type": "dft", "learning_rate": 3e-3, "adam_epsilon": 1e-5}),
         ("sft", "completions", {"use_peft": True, "lora_dropout": 0.0, "learning_rate": 1e-2}),
         ("sft", "chat completions", {"weight_decay": 0.5, "learning_rate": 3e-3}),
         ("dpo", "text pairs", {"learning_rate": 1e-3, "max_length": 10}),

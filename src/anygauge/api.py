@@ -136,7 +136,8 @@ def submit(job: Job | PathLike, *, to: str, dry_run: bool = False, accept_change
             "Take the script from --dry-run without it, and add it and --code to the train command there."
         )
     has_own_layers = job.model.overrides.get("model_type") == "custom"
-    if job.train.loss or job.optimizer.kind not in ("adamw", "muon") or has_own_layers:
+    has_own_loss = job.train.loss not in (None, "dft")
+    if has_own_loss or job.optimizer.kind not in ("adamw", "muon") or has_own_layers:
         raise InputError(
             "submit sends no code, so the job's own layer, loss or optimizer would be missing. "
             "Take the script from --dry-run without it, and add it and --code to the train command there."

@@ -126,7 +126,7 @@ class TrainSection(Section):
     reward_center_weight: NonNegativeFloat = 0.0
     """For a reward model: the weight of a loss that keeps its scores around zero."""
     loss: Text | None = None
-    """[A function from `--code`](extending.md#your-own-code) that replaces the cross-entropy in training."""
+    """In place of the cross-entropy: [`dft`](training.md#dft), or [your own function](extending.md#your-own-code)."""
     loss_group_size: PositiveInt | None = None
     """[Average the loss](training.md#weighing-examples) in groups of this many examples, which then weigh the same."""
     z_loss_weight: NonNegativeFloat = 0.0

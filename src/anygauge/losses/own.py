@@ -1,4 +1,4 @@
-"""A user's function in place of the cross-entropy: `function(log_probs, targets)` gives each trained token's loss.
+"""A function in place of the cross-entropy: `function(log_probs, targets)` gives each trained token's loss.
 
 It gets one rank's tokens of one micro-batch. So it must treat each by itself, or the run would depend on the layout.
 """
@@ -9,10 +9,13 @@ from torch import Tensor
 from anygauge.job import user_code
 from anygauge.job.errors import InputError, RunError, did_you_mean
 from anygauge.job.user_code import Function, described
+from anygauge.losses.dft import dft
 from anygauge.losses.supervised import Supervised
 from anygauge.models.loss import Head
 from anygauge.models.objective import LossContext
 from anygauge.models.pack import Pack
+
+TOKEN_LOSSES: dict[str, Function] = {"dft": dft}  # a user's function of the same name wins
 
 
 class OwnLoss(Supervised):
@@ -20,7 +23,7 @@ class OwnLoss(Supervised):
 
     def __init__(self, name: str, group_size: int | None = None) -> None:
         self.group_size, self.capturable = group_size, False
-        own = user_code.registered()
+        own = TOKEN_LOSSES | user_code.registered()
         if name not in own:
             raise InputError(
                 f"train.loss is {name!r}, and your code has no such function.{did_you_mean(name, own)} "
@@ -35,7 +38,7 @@ class OwnLoss(Supervised):
             raise InputError(f"The loss {name}(log_probs, targets) {problem}.")
 
     def summary(self) -> list[tuple[str, str]]:
-        return [("Loss", f"your own, {self._name}")]
+        return [("Loss", self._name if self._function in TOKEN_LOSSES.values() else f"your own, {self._name}")]
 
     def __call__(self, head: Head, pack: Pack, context: LossContext | None) -> Tensor:
         if context is None:

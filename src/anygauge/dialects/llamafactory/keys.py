@@ -122,6 +122,7 @@ _METHOD = table(
         "create_new_adapter": into("lora.adapter", bool),
         "resume_lora_training": inverse("create_new_adapter"),
         "neft_alpha": Renamed("neftune_noise_alpha"),
+        "use_dft_loss": into("train.loss", bool, False),
         "pref_beta": into("the method's beta", PositiveFloat, 0.1),
         "orpo_beta": Renamed("pref_beta"),
         "pref_loss": into("train.method", Any, "sigmoid"),
@@ -157,7 +158,7 @@ _METHOD = table(
     refused("APOLLO", "use_apollo"),
     refused("BAdam", "use_badam"),
     refused("Adam-mini", "use_adam_mini"),
-    refused("a reweighted loss", "use_dft_loss use_asft_loss use_eaft_loss"),
+    refused("this reweighted loss", "use_asft_loss use_eaft_loss"),
     refused("another engine's layout (use the `parallel` keys)", "use_mca use_megatron_bridge use_hyper_parallel"),
     no_effect("loss.png is always drawn", "plot_loss"),
     no_effect(

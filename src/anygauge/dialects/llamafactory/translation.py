@@ -69,7 +69,7 @@ def translate(job: Reading) -> None:
     _model(job)
     _method(job)
     _added_tokens(job)
-    _preferences(job, stage)
+    _losses(job, stage)
     read_datasets(job, stage)
     _trainer(job)
     _defaults_that_differed(job)
@@ -179,7 +179,11 @@ def _added_tokens(job: Reading) -> None:
         )
 
 
-def _preferences(job: Reading, stage: Any) -> None:
+def _losses(job: Reading, stage: Any) -> None:
+    if stage != "sft":
+        job.pass_over("it is for the stage sft", "use_dft_loss")
+    elif job["use_dft_loss"]:
+        job.settings["train.loss"] = "dft"
     if stage not in ("dpo", "orpo", "kto"):
         job.pass_over("it is for the stages dpo and kto", *_PAIR_KEYS, *DPO_VARIANTS)
     if stage in ("sft", "pt"):

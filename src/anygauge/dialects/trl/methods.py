@@ -10,7 +10,7 @@ from anygauge.dialects.reading import Reading
 from anygauge.dialects.rules import Renamed, Table, changed, into, no_effect, plain, refused, table
 
 _BETA: Table = {"beta": into("the method's beta, or grpo.kl_weight", NonNegativeFloat)}
-_LOSS: Table = {"loss_type": into("train.method, or grpo.mean_over", list[str])}
+_LOSS: Table = {"loss_type": into("train.method, train.loss or grpo.mean_over", list[str])}
 _DROPOUT: Table = {"disable_dropout": into("lora.dropout", bool)}
 _PROMPT: Table = {"max_prompt_length": into("data.max_prompt_len", PositiveInt)}
 _REFERENCE = table(
@@ -148,7 +148,8 @@ def _beta(job: Reading, usual: float = 0.1) -> Any:
 
 
 def _sft(job: Reading) -> None:
-    _loss(job, "nll", "chunked_nll")
+    if _loss(job, "nll", "chunked_nll", "dft") == "dft":
+        job.settings["train.loss"] = "dft"
 
 
 def _dpo(job: Reading) -> None:
