@@ -301,6 +301,7 @@ def test_lora_plus_and_a_frozen_factor(make_job, tmp_path):
     [
         (["optimizer.kind=moun"], "no optimizer 'moun'. Did you mean muon"),
         (["optimizer.muon_steps=3"], "set optimizer.kind=muon"),
+        (["optimizer.kind=muon", "optimizer.muon_coefficients=[2,-1.5,0.5]"], "three numbers for each iteration"),
         (["optimizer.param_groups=[{match: q_proj, lr: 1}]"], r"'q_proj' matches no tensor.*such as model\.layers"),
         (["optimizer.param_groups=[{match: '*', lr: 1}, {match: '*norm*', lr: 2}]"], "earlier groups take all"),
         (["optimizer.param_groups=[{match: '*', frozen: true}]"], "freezes every tensor"),

@@ -9,6 +9,16 @@ from anygauge.job.section import Fraction, Section, Text, split_commas
 _OF_MUON = ("muon_momentum", "muon_nesterov", "muon_steps", "muon_coefficients", "muon_rms")
 
 
+def _triples(value: Any) -> Any:
+    listed = value if isinstance(value, list | tuple) else []
+    if not listed or not all(isinstance(each, list | tuple) and len(each) == 3 for each in listed):
+        raise ValueError("write a list with three numbers for each iteration, such as [[3.4445, -4.775, 2.0315]]")
+    return value
+
+
+Coefficients = Annotated[list[tuple[float, float, float]], BeforeValidator(_triples)]
+
+
 class ParamGroup(Section):
     match: Annotated[list[Text], BeforeValidator(split_commas), Field(min_length=1)]
     lr: NonNegativeFloat | None = None
@@ -59,7 +69,7 @@ class OptimizerSection(Section):
     """Use Nesterov's form of that momentum."""
     muon_steps: Annotated[int, Field(gt=0, lt=100)] = 5
     """Newton-Schulz iterations in each update."""
-    muon_coefficients: Annotated[list[tuple[float, float, float]], Field(min_length=1)] = [(3.4445, -4.775, 2.0315)]
+    muon_coefficients: Coefficients = [(3.4445, -4.775, 2.0315)]
     """`[a, b, c]` for each iteration, which maps a singular value s to a s + b s^3 + c s^5. The last is repeated."""
     muon_rms: Annotated[float, Field(gt=0, le=1e6)] | None = 0.2
     """Scale each update to about this RMS; 0.2 matches AdamW's. `null` scales by `sqrt(max(1, rows / columns))`."""
