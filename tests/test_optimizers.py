@@ -207,10 +207,8 @@ def test_muons_keys_its_bf16_and_a_skipped_step(model_folder, request, dtype, ou
 
 @pytest.mark.parametrize("shape", [(6, 10), (10, 6)])
 def test_each_iteration_has_its_own_polynomial_and_the_last_is_repeated(shape):
-    matrix, coefficients = (
-        torch.randn(shape, generator=torch.Generator().manual_seed(0)),
-        [(4, -6, 2.5), (2, -1.5, 0.5)],
-    )
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    coefficients = [(4, -6, 2.5), (2, -1.5, 0.5)]
     left, values, right = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
     for a, b, c in (*coefficients, coefficients[1]):
         values = a * values + b * values**3 + c * values**5

@@ -15,7 +15,7 @@ from anygauge.models.loss import Head
 from anygauge.models.objective import LossContext
 from anygauge.models.pack import Pack
 
-TOKEN_LOSSES: dict[str, Function] = {"dft": dft}  # a user's function of the same name wins
+_BUILT_IN: dict[str, Function] = {"dft": dft}  # a user's function of the same name wins
 
 
 class OwnLoss(Supervised):
@@ -23,7 +23,7 @@ class OwnLoss(Supervised):
 
     def __init__(self, name: str, group_size: int | None = None) -> None:
         self.group_size, self.capturable = group_size, False
-        own = TOKEN_LOSSES | user_code.registered()
+        own = _BUILT_IN | user_code.registered()
         if name not in own:
             raise InputError(
                 f"train.loss is {name!r}, and your code has no such function.{did_you_mean(name, own)} "
@@ -38,7 +38,7 @@ class OwnLoss(Supervised):
             raise InputError(f"The loss {name}(log_probs, targets) {problem}.")
 
     def summary(self) -> list[tuple[str, str]]:
-        return [("Loss", self._name if self._function in TOKEN_LOSSES.values() else f"your own, {self._name}")]
+        return [("Loss", self._name if self._function in _BUILT_IN.values() else f"your own, {self._name}")]
 
     def __call__(self, head: Head, pack: Pack, context: LossContext | None) -> Tensor:
         if context is None:

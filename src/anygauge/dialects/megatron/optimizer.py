@@ -27,9 +27,14 @@ _COEFFICIENTS = {
     "deepseekv4": [_SIMPLE] * 8 + [(2.0, -1.5, 0.5)],
 }
 # fmt: on
-_CYCLING, _MOST_ITERATIONS = ("quintic", "aol"), 100
+_CYCLING = ("quintic", "aol")
+_MOST_CYCLES = 100  # so that a huge number of iterations is refused before it fills the memory
 _OF_OTHER_MATRICES = (
-    "multi_latent_attention hybrid_layer_pattern linear_attention_freq attention_output_gate lora_target_modules"
+    "multi_latent_attention",
+    "hybrid_layer_pattern",
+    "linear_attention_freq",
+    "attention_output_gate",
+    "lora_target_modules",
 )
 _MUON = table(
     {
@@ -90,7 +95,7 @@ def _muon(reading: Reading) -> None:
         "optimizer.muon_steps": reading["muon_num_ns_steps"],
     }
     if coefficients := reading.choose("muon_coefficient_type", _COEFFICIENTS):
-        each = (coefficients * _MOST_ITERATIONS) if reading["muon_coefficient_type"] in _CYCLING else coefficients
+        each = (coefficients * _MOST_CYCLES) if reading["muon_coefficient_type"] in _CYCLING else coefficients
         reading.settings["optimizer.muon_coefficients"] = each[: reading["muon_num_ns_steps"]]
     _compare_matrices(reading)
 
@@ -98,7 +103,7 @@ def _muon(reading: Reading) -> None:
 def _compare_matrices(reading: Reading) -> None:
     """Megatron orthogonalises every stored matrix but the tokens' tables, and takes only Q, K and V apart."""
     is_gated = reading.native("model.source") != "gpt" or reading.native("model.overrides.gated_mlp")
-    if is_gated or any(reading[key] for key in _OF_OTHER_MATRICES.split()):
+    if is_gated or any(reading[key] for key in _OF_OTHER_MATRICES):
         reading.differ("optimizer", "gate and up are orthogonalised apart, as is each part of any other fused matrix")
     if has_position_table(reading):
         reading.differ("position_embedding_type", "the table of positions takes AdamW, and not Muon")
