@@ -16,6 +16,7 @@ anygauge's own opinion of it. Each of these is one job, whatever it trains:
 
 A script counts once, by its first such command, and copies of a job in one checkout count once. A script is left out,
 and counted as `unread`, if all that is wrong is a value that comes from its arguments or from a command's output.
+One with MindSpeed's --handler-name may get a file of rows in place of its data, and has the worse of the two verdicts.
 Papers' checkouts are counted apart. Many hold a copy of their trainer, so a job of theirs is left out if one of the
 histories, which are the trainers' own, has ever had its file.
 
@@ -150,6 +151,11 @@ def _registry(path: Path) -> Iterator[Found]:
 
 def judged(job: Found) -> tuple[str, list[str]]:
     """The verdict, and the lines that say why, or that say what the conversion changed."""
+    on_rows = [job._replace(flags=(*job.flags, "--data-path", "rows.jsonl"))] * ("--handler-name" in job.flags)
+    return max(map(_as_it_is, [job, *on_rows]), key=lambda each: VERDICTS.index(each[0]))
+
+
+def _as_it_is(job: Found) -> tuple[str, list[str]]:
     try:
         read = loader.read(job.file, job.flags, job.dialect, False)
     except InputError as error:

@@ -89,6 +89,13 @@ LATER_FAMILIES = {
         {"head_dim": 16, "use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 2.5}
         | {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 2},
     ),
+    "glm5": (
+        "glm_moe_dsa",
+        {"num_hidden_layers": 4, "num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 16, "v_head_dim": 12}
+        | {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "first_k_dense_replace": 2, "index_topk_pattern": "FSFS"}
+        | {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+        | {"index_n_heads": 24, "index_head_dim": 12, "index_topk": 6},
+    ),
     "longcat": (
         "longcat_flash",
         {"num_hidden_layers": 4, "num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 16, "v_head_dim": 12}

@@ -11,6 +11,7 @@ from test_templates import encode, trained_texts
 from transformers import AutoTokenizer
 
 import anygauge
+from anygauge import InputError
 from anygauge.data.formats.conversation import Message, RowError
 from anygauge.data.formats.row_formats import read_row
 from anygauge.data.readers.files import read_rows
@@ -131,12 +132,34 @@ def test_a_saved_named_template_gives_the_trained_text_and_is_chosen_again(folde
         ("llama2", True, "<|endoftext|>[INST] <<SYS>>\ns\n<</SYS>>\n\nred? [/INST]blue", "blue<|endoftext|>"),
         ("mistral", True, "<|endoftext|>[INST] s\n\nred?[/INST] blue", " blue<|endoftext|>"),
         ("qwen3", True, "assistant\n<think>\n\n</think>\n\nblue", "<think>\n\n</think>\n\nblue<|im_end|>\n"),
+        ("qwen_mindspeed", True, "assistant\nblue<|im_end|>", "blue<|im_end|>"),
         ("qwen3", False, "assistant\n<think>\n\n</think>\n\nblue", "blue<|im_end|>\n"),
     ],
 )
 def test_the_habits_of_named_templates(folder, name, thinking, text, trained):
     whole, answers = marked(template_in(folder, name, system="s", thinking=thinking), [QUESTION, ANSWER])
     assert text in whole and answers == [trained]
+
+
+def test_a_separator_stands_between_turns_and_does_not_train(folder):
+    whole, answers = marked(template_in(folder, "qwen_mindspeed"), [QUESTION, ANSWER] * 2)
+    assert whole.count("blue<|im_end|>\n<|im_start|>user") == 1 and answers == ["blue<|im_end|>"] * 2
+
+
+def test_mixed_thinking_trains_reasoning_and_no_empty_block(make_job, folder, tmp_path):
+    answers = ["blue", "<think>\nhm\n</think>\n\nblue"]
+    rows = support.write_rows(tmp_path / "a.jsonl", [{"instruction": "q", "output": each} for each in answers])
+    keys = f"data.train={rows}", f"model.tokenizer={folder}"
+    usual, mixed = (
+        gather_inputs(make_job(*keys, "data.template=qwen3", f"data.thinking={each}"), Reporter())
+        for each in ("true", "mixed")
+    )
+    for index, answer in enumerate(answers):
+        ids, trained = mixed.datasets.train[index]
+        assert ids.tolist() == usual.datasets.train[index][0].tolist()
+        assert mixed.template.tokenizer.decode(ids[trained].tolist()) == f"{answer}<|im_end|>\n"
+    with pytest.raises(InputError, match="needs a named template"):
+        gather_inputs(make_job(keys[0], "data.thinking=mixed"), Reporter())
 
 
 def test_baichuan_predicts_eos_after_each_answer_and_holds_only_the_last(make_job, folder, tmp_path):

@@ -47,10 +47,11 @@ def test_a_script_is_read_as_bash_reads_it(tmp_path):
 @pytest.mark.thorough
 def test_verdicts_are_counted_and_nothing_is_run(tmp_path):
     scripts = {"good": "1", "copy": "1", "bad": "1 --fp4", "unread": "$(touch ran)"}
+    scripts["good only with a prefix"] = "1 --data-path prefix --handler-name AlpacaPretrainHandler"
     for name, ending in scripts.items():
         (tmp_path / f"{name}.sh").write_text(f"{JOB} {ending} 2>&1 | tee log")
     command = [sys.executable, ROOT / "benchmarks/coverage.py", tmp_path]
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
-    assert ["all", "all", "50%", "1", "0", "1", "0", "1"] in [line.split() for line in printed.splitlines()]
+    assert ["all", "all", "33%", "1", "0", "2", "0", "1"] in [line.split() for line in printed.splitlines()]
     assert "FP4 is not supported" in printed
     assert not (tmp_path / "ran").exists()

@@ -13,6 +13,7 @@ import support
 import anygauge
 from anygauge import InputError
 from anygauge.data.datasets.packs import first_fits, knapsacks
+from anygauge.data.order import EpochOrder
 from anygauge.models.pack import UNTRAINED
 from anygauge.training.reporting.reporter import Reporter
 from anygauge.training.run.inputs import gather_inputs
@@ -246,6 +247,18 @@ def test_a_sample_is_drawn_from_all_of_its_source_before_the_split(make_job, wri
     assert drawn(0.5) == drawn(6) == drawn(6, "data.val_size=2") and drawn(24) == sorted([*range(12)] * 2)
     with pytest.raises(InputError, match=r"Only the rows of data\.train"):
         drawn(5, f"data.val={{source: {written(ROWS)}, sample: 2}}")
+
+
+def test_an_epochs_short_step_can_be_filled_with_the_first_examples():
+    rng = random.Random(0)
+    for _ in range(40):
+        count, batch, shuffle = rng.randrange(1, 30), rng.randrange(1, 12), rng.random() < 0.5
+        order, steps = EpochOrder(count, batch, 0, shuffle, fill_last=True), -(-count // batch)
+        expected = [place % count for place in range(steps * batch)]
+        for epoch in range(2):
+            taken = np.stack([order.at(epoch * steps + step + 1) for step in range(steps)]).flatten().tolist()
+            assert (sorted(taken) == sorted(expected)) if shuffle else (taken == expected)
+        assert (order.steps_for(2), order.examples_after(steps + 1)) == (2 * steps, (steps + 1) * batch)
 
 
 def test_an_epochs_short_step_can_be_left_out(make_job, written):

@@ -45,7 +45,7 @@ RUNNABLE = {
 QUICK = ("llama-biases", "llama3", "baichuan", "qwen3-yarn", "qwen3-moe", "deepseek-v3", "gemma3", "gemma4-small")
 QUICK += ("gpt-oss", "qwen3.5-moe", "nemotron-latent", "granite4")
 OWN_TESTS = ("phi4-mini",)
-REFUSED = ("qwen3-moe-mixed", "deepseek-v32", "longcat")
+REFUSED = ("qwen3-moe-mixed", "deepseek-v32", "glm5", "longcat")
 PROPORTIONAL = {"rope_type": "proportional", "partial_rotary_factor": 0.5, "factor": 2.0, "rope_theta": 100.0}
 VARIANTS = [
     ("mistral", {"sliding_window": 24}),

@@ -91,7 +91,7 @@ def test_the_cache_gives_the_logits_of_a_whole_pass(model_folder, family):
 
 @pytest.mark.parametrize("lora", [None, {"rank": 4}])
 @pytest.mark.parametrize(
-    "family", ["gemma4-small", "gemma4-moe", "gpt-oss", "olmo2", "qwen3.5-moe", "nemotron-latent", "longcat"]
+    "family", ["gemma4-small", "gemma4-moe", "gpt-oss", "olmo2", "qwen3.5-moe", "nemotron-latent", "longcat", "glm5"]
 )
 def test_recomputation_changes_no_gradient(model_folder, family, lora):
     gradients = {}

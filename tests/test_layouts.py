@@ -39,6 +39,8 @@ JOBS = {
     "DeepSeek-V3.2": ("deepseek-v32", [*BALANCED, "train.mtp_weight=0.3"]),
     "V3.2, warm-up": ("deepseek-v32", ["train.indexer=warmup"]),
     "V3.2, LoRA": ("deepseek-v32", ["lora.rank=3", "lora.extra_modules=gate", "train.balance_loss_weight=0.1"]),
+    "GLM-5": ("glm5", [*BALANCED, "train.mtp_weight=0.3"]),
+    "GLM-5, warm-up": ("glm5", ["train.indexer=warmup"]),
     "Mamba-2": ("mamba2", []),
     "Mamba-2, groups": ("mamba2-groups", []),
     "Mamba-2, LoRA": ("mamba2", ["lora.rank=3", "lora.targets=in_proj,out_proj"]),
@@ -65,6 +67,8 @@ MEASURES = {
     "random routing": ("balance_loss", "seq_aux_loss", "mtp_loss", *LOADS),
     "DeepSeek-V3.2": ("balance_loss", "indexer_loss", "mtp_loss", *LOADS),
     "V3.2, warm-up": ("indexer_loss", *LOADS),
+    "GLM-5": ("balance_loss", "indexer_loss", "mtp_loss", *LOADS),
+    "GLM-5, warm-up": ("indexer_loss", *LOADS),
     "V3.2, LoRA": ("balance_loss", *LOADS),
 }
 ROUTED = ("gemma4-moe", "gpt-oss", "qwen3.5-moe", "qwen3-next", "nemotron-latent", "granite4", "glm4-moe", "longcat")
@@ -239,6 +243,9 @@ NEWER = [name for name in NEWER if name not in ("forced routing", "random routin
         thorough("dropped tokens", {"ulysses": 2, "pipeline": 2}),
         thorough("Gemma 4, dropped tokens", {"shard": 2, "expert": 2}),
         ("V3.2, warm-up", {"pipeline": 2, "ring": 2}),
+        ("GLM-5", {"tensor": 2, "sequence": True, "ring": 2, "expert": 2, "recompute": "full"}),
+        thorough("GLM-5", {"pipeline": 2, "ulysses": 2, "offload_activations": True}),
+        thorough("GLM-5, warm-up", {"pipeline": 2, "recompute": "full"}),
         thorough("V3.2, LoRA", {"tensor": 2, "shard": 2, "expert": 2, "sharding": "full"}),
         ("Qwen3-MoE", {"replicate": 2, "ulysses": 2, "expert": 2, "offload_optimizer": True}),
         thorough("Mamba-2", {"tensor": 2, "sequence": True, "ulysses": 2, "ring": 2, "recompute": "full"}),

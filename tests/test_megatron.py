@@ -309,7 +309,7 @@ def test_blends_and_splits(tmp_path):
         "val": "v",
         "test": "t",
     }
-    assert data("--data-path 3 a 1 b --split 100,0,0 --reset-attention-mask data.train=c") == {
+    assert data("--data-path 3 a 1 b --split 100,0,0 --reset-attention-mask --reset-position-ids data.train=c") == {
         "train": "c",
         "attend_across_documents": False,
     }

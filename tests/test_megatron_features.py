@@ -49,12 +49,12 @@ def inputs_of(job):
         ("--mtp-num-layers 1", "needs rope or none"),
         ("--softmax-type learnable", "nearest family with such options is"),
         ("--enable-dsa-indexer", "only with multi_latent_attention"),
-        (f"{LLAMA} {LATENT} --q-lora-rank 8 --enable-dsa-indexer --index-topk-freq 4", "several layers share"),
+        (f"{LATENT} --q-lora-rank 8 --enable-dsa-indexer --index-topk-freq 4", "otherwise GLM-5"),
         ("--optimizer muon --muon-scale-mode unit_rms_norm", "These are: spectral, shape_scaling"),
         ("--step-batch-size-schedule '0:2 64:4 640:6'", "equal distances"),
-        ("--stage sft --reset-attention-mask", "Use neat_pack"),
+        ("--stage sft --reset-attention-mask --prompt-type qwen", "Use neat_pack"),
         ("--stage dpo --dpo-loss-type ipo", "this loss for DPO"),
-        ("--stage sft --data-path rows.json --prompt-type cpm", "lack this template"),
+        ("--stage sft --data-path rows.json --prompt-type magistral", "lack this template"),
         ("--lora-target-modules linear_kv", "only linear_qkv"),
         ("--sft", "These are: default"),
     ],
@@ -216,13 +216,19 @@ def test_muon_takes_megatrons_coefficients(more, firsts):
     [
         ("--swiglu", "optimizer"),
         (LLAMA, "optimizer"),
-        ("--position-embedding-type learned_absolute", "position_embedding_type"),
         ("--muon-tp-mode blockwise --tensor-model-parallel-size 2", "muon_tp_mode"),
     ],
 )
 def test_muon_on_other_matrices_than_megatrons_is_another_run(more, key):
     job = flags(f"--optimizer muon --position-embedding-type rope {more}")
     assert [each.partition("=")[0] for each in job.origin.changes if "ANOTHER RUN" in each] == [key]
+
+
+def test_muon_and_the_indexer_take_megatrons_table_and_weight():
+    assert flags("--optimizer muon").optimizer.muon_positions and "ANOTHER RUN" not in changes(
+        flags("--optimizer muon")
+    )
+    assert flags(f"{MODELS['deepseek_v32'][0]} --indexer-loss-coeff 0.01").train.indexer_loss_weight == 0.01
 
 
 @pytest.mark.parametrize("samples", [10, 24, 47, 48, 61])
@@ -288,14 +294,59 @@ def test_the_rows_of_a_neat_pack_stay_apart(model_folder, tmp_path):
     fields = {"input_ids": [[5, 6, 7, 8, 9, 0]], "labels": [[SKIP, 6, 7, SKIP, 9, SKIP]]}
     prefix = prepared(tmp_path / "a", **fields, attention_mask=[[1, 1, 1, 2, 2, 0]])
     job = tuning(model_folder, prefix, "--neat-pack --reset-attention-mask")
-    assert sequences(job) == [[([5, 6, 7], [6, 7, -1]), ([8, 9], [9, -1])]]
-    assert sequences(tuning(model_folder, prefix)) == [[([5, 6, 7, 8, 9], [6, 7, -1, 9, -1])]]
+    assert sequences(job) == [[([5, 6, 7], [6, 7, -1]), ([8, 9], [9, -1]), ([0], [-1])]]
+    assert sequences(tuning(model_folder, prefix)) == [[([5, 6, 7, 8, 9, 0], [6, 7, -1, 9, -1, -1])]]
+
+
+def test_the_rows_of_any_other_pack_end_at_eos(model_folder, tmp_path):
+    eos = inputs_of(tuning(model_folder, prepared(tmp_path / "b", input_ids=[[5, 6]], labels=[[SKIP, 6]]))).template
+    ids, labels = [5, 6, eos := eos.tokenizer.eos_id, 8, eos, eos, eos], [SKIP, 6, eos, SKIP, eos, SKIP, SKIP]
+    prefix = prepared(tmp_path / "a", input_ids=[ids], labels=[labels], attention_mask=[[1] * 7])
+    (rows,) = sequences(tuning(model_folder, prefix, "--reset-attention-mask"))
+    assert rows == [([5, 6, eos], [6, eos, -1]), ([8, eos], [eos, -1]), ([eos, eos], [-1, -1])]
+    prefix = prepared(tmp_path / "c", input_ids=[ids], labels=[[SKIP, *ids[1:]]], attention_mask=[[1] * 7])
+    with pytest.raises(InputError, match="EOS ends no row"):
+        sequences(tuning(model_folder, prefix, "--reset-attention-mask"))
+
+
+def test_a_file_of_rows_is_packed_whole_and_padded(model_folder, tmp_path):
+    rows = support.write_rows(tmp_path / "rows.jsonl", [{"instruction": "red", "output": "blue"}] * 1100)
+    more = f"--prompt-type qwen --pack --seq-length 2000 --micro-batch-size 1 --moe-aux-loss-coeff 0.1 {EXPERTS}"
+    job = tuning(lambda: model_folder("qwen3-moe"), rows, f"{more} --neat-pack --reset-attention-mask")
+    packs, pad = sequences(job), inputs_of(job).template.pad_id
+    size = len(packs[0][0][0])
+    assert [len(each) - 1 for each in packs[:-1]] == [1999 // size] * (len(packs) - 1) and sum(
+        map(len, packs)
+    ) == 1100 + len(packs)
+    for *own, padding in packs:
+        assert padding == ([pad] * (2000 - size * len(own)), [-1] * (2000 - size * len(own)))
+    assert "ANOTHER RUN" not in changes(job)
+    assert {len(inputs) for ((inputs, _),) in sequences(tuning(lambda: model_folder("qwen3-moe"), rows, more))} == {
+        2000
+    }
+
+
+@pytest.mark.parametrize("eod", ["", "--append-eod"])
+def test_raw_text_has_an_end_token_only_with_append_eod(model_folder, tmp_path, eod):
+    rows = support.write_rows(tmp_path / "rows.jsonl", [{"text": "red green"}] * 20)
+    line = f"{LLAMA} --load {model_folder()} --handler-name GeneralPretrainHandler --data-path {rows} --split 100,0,0"
+    job = flags(f"{line} --reset-attention-mask --eod-mask-loss {eod}", BASE.replace("--mock-data", ""))
+    inputs = inputs_of(job)
+    (ids, trained), segments = inputs.datasets.train[0], inputs.datasets.train.segments(0)
+    assert (inputs.template.tokenizer.eos_id in ids, len(segments) > 1, not trained[1:].all()) == (bool(eod),) * 3
+    assert "ANOTHER RUN" not in changes(job)
+
+
+def test_padded_samples_repeats_the_first_rows_in_each_epoch(model_folder, tmp_path):
+    prefix = prepared(tmp_path / "a", input_ids=[[5, 6]] * 3, labels=[[SKIP, 6]] * 3)
+    order = inputs_of(tuning(model_folder, prefix, "--padded-samples --no-shuffle")).order
+    assert [order.at(step).tolist() for step in (1, 2, 3)] == [[0, 1], [2, 0], [0, 1]]
 
 
 def test_neat_packs_hold_the_rows_that_they_were_prepared_with(model_folder, tmp_path):
     ids, labels = [[5, 6, 7, 8], [9, 10, 0, 0]], [[SKIP, 6, SKIP, 8], [SKIP, 10, SKIP, SKIP]]
     prefix = prepared(tmp_path / "a", input_ids=ids, labels=labels, attention_mask=[[1, 1, 2, 2], [1, 1, 0, 0]])
-    for more, expected in (("", [[5, 7], [9]]), ("--seq-length 3", [[9], [7], [5]])):
+    for more, expected in (("", [[5, 7], [9, 0]]), ("--seq-length 3", [[9], [7], [5]])):
         packs = sequences(tuning(model_folder, prefix, f"--neat-pack --reset-attention-mask {more}"))
         assert [[inputs[0] for inputs, _ in each] for each in packs] == expected
 
@@ -339,9 +390,5 @@ def test_raw_rows_take_mindspeeds_template_and_columns():
         f"--data-path rows.parquet --handler-name AlpacaStyleInstructionHandler --prompt-type qwen {keys}", base
     )
     assert job.data.columns == {"instruction": "question", "input": None, "output": "answer"}
-    assert (job.data.train, job.data.template, job.data.system) == (
-        "rows.parquet",
-        "qwen",
-        "You are a helpful assistant.",
-    )
+    assert (job.data.train, job.data.template) == ("rows.parquet", "qwen_mindspeed")
     assert job.train.loss_group_size == 2

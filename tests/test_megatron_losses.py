@@ -12,6 +12,7 @@ from ranks import assemble, on_ranks, train_and_record
 from support import assert_near, load_ours, our_gradients, pack, series, thorough
 from test_implementation import as_the_first_release_wrote_it
 from test_megatron import LATENT, LLAMA, changes, flags
+from test_megatron_features import SKIP, prepared, tuning
 from test_routing_and_z_loss import sinkhorn_plan
 
 import anygauge
@@ -26,6 +27,8 @@ pytestmark = pytest.mark.usefixtures("fp32_cpu")
 EXPERTS = "--num-experts 8 --moe-ffn-hidden-size 16"
 CUT = "--tensor-model-parallel-size 2 --sequence-parallel"
 SINKHORN, CAPACITY = "--moe-router-load-balancing-type sinkhorn", "--moe-expert-capacity-factor 1.1"
+ZIGZAG = "train.routing_parts=4 train.routing_zigzag=true data.seq_len=36"
+RING, NEAT = "--context-parallel-size 2", "--stage sft --neat-pack --reset-attention-mask --micro-batch-size 1"
 SEQ_AUX = "--moe-router-load-balancing-type none --seq-aux --moe-aux-loss-coeff 0.01"
 
 
@@ -140,25 +143,31 @@ def within_capacity(logits):
     [
         ("forced_routing=true", in_turn, 1, "micro_batch_tokens=40"),
         ("sinkhorn_routing=true", by_sinkhorn, 1, "micro_batch_tokens=200"),
+        (f"forced_routing=true {ZIGZAG}", in_turn, 1, ""),
+        (f"sinkhorn_routing=true {ZIGZAG}", by_sinkhorn, 2, "ring=2"),
+        (f"expert_capacity_factor=1 {ZIGZAG}", within_capacity, 1, ""),
         ("expert_capacity_factor=1", within_capacity, 2, "ring=2 expert=2"),
         thorough("sinkhorn_routing=true", by_sinkhorn, 4, "tensor=2 sequence=true shard=2 expert=4"),
         thorough("expert_capacity_factor=1", within_capacity, 4, "pipeline=2 shard=2"),
     ],
 )
 def test_routing_groups_are_what_megatrons_ranks_have(make_job, tmp_path, setting, route, ranks, layout):
-    """At a micro-batch size of 2 and with two sequence-parallel ranks, whose tokens are ordered by position first."""
+    """At a micro-batch size of 2 and with two sequence-parallel or ring ranks. Tokens are ordered by position first."""
     support.write_documents(tmp_path / "corpus", np.random.default_rng(0).integers(5, 300, (9, 20)))
-    settings = [f"data.train={tmp_path}/corpus", "data.seq_len=34", "train.steps=1", f"train.{setting}"]
-    settings += ["train.routing_group_size=2", "train.routing_parts=2", "train.balance_loss_weight=0.3"]
+    settings = [f"data.train={tmp_path}/corpus", "data.seq_len=34", "train.steps=1", "train.routing_group_size=2"]
+    settings += ["train.routing_parts=2", "train.balance_loss_weight=0.3", *f"train.{setting}".split()]
+    tokens = 72 if ZIGZAG in setting else 68
+    places = torch.arange(tokens).view(2, -1).T
+    held = places.reshape(4, -1)[[0, 3, 1, 2]] if ZIGZAG in setting else places
     recorded = on_ranks(ranks, train_and_record, make_job(*settings, *laid_out(layout), family="qwen3-moe"))
     model, balance = support.reference_model("qwen3-moe").double(), []
 
     def reroute(gate, _, output):
         logits, scores = output[0], output[0].softmax(1)
         counts = scores.topk(2).indices.flatten().bincount(minlength=8)
-        balance.append((scores.sum(0) * counts).sum() * 8 / (68 * 68 * 2))
-        chosen, kept = torch.zeros(68, 2, dtype=torch.long), torch.ones(68, 2)
-        for rows in torch.arange(68).view(2, 34).T.reshape(2, 34):
+        balance.append((scores.sum(0) * counts).sum() * 8 / (tokens * tokens * 2))
+        chosen, kept = torch.zeros(tokens, 2, dtype=torch.long), torch.ones(tokens, 2)
+        for rows in held.reshape(2, -1):
             chosen[rows], kept[rows] = route(logits[rows].detach())
         return logits, logits.gather(1, chosen).softmax(1) * kept, chosen
 
@@ -168,6 +177,43 @@ def test_routing_groups_are_what_megatrons_ranks_have(make_job, tmp_path, settin
     losses = [F.cross_entropy(model(each[:, :-1]).logits.mT, each[:, 1:]) for each in windows.split(2)]
     ((sum(losses) + 0.3 * sum(balance)) / 2).backward()
     support.assert_near_or_zero(assemble(recorded, 0, "gradients"), support.reference_gradients(model))
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [(1, ""), thorough(4, "tensor=2 sequence=true ring=2 expert=4")])
+def test_the_routers_count_a_prepared_packs_padding(model_folder, tmp_path, ranks, layout):
+    """As in MindSpeed, the pad tokens are a sequence of their own. A row that trains nothing counts too."""
+    ids = [[5, 6, 7, 8, 9, 10, 11, 12, 13, 3, 3, 3], [14, 15, 16, 17, 18, 19, 3, 3, 3, 3, 3, 3]]
+    masks = [[1, 1, 1, 1, 2, 2, 3, 3, 3, 0, 0, 0], [1] * 6 + [0] * 6]
+    labels = [[token if token in (6, 7, 12, 13, 16, 17, 18) else SKIP for token in each] for each in ids]
+    prefix = prepared(tmp_path / "a", input_ids=ids, labels=labels, attention_mask=masks)
+    more = f"{LLAMA} {EXPERTS} {NEAT} --moe-aux-loss-coeff 0.3 --global-batch-size 2"
+    job = tuning(lambda: model_folder("qwen3-moe"), prefix, " ".join([more, *laid_out(layout)]))
+    assert "ANOTHER RUN" not in changes(job)
+    recorded, model, seen = on_ranks(ranks, train_and_record, job), support.reference_model("qwen3-moe").double(), []
+    for layer in model.model.layers:
+        layer.mlp.gate.register_forward_hook(lambda gate, _, output: seen.append(output[0].softmax(1)))
+    for tokens, targets, mask in torch.tensor([ids, labels, masks]).transpose(0, 1):
+        logits = torch.cat([model(row[None]).logits[0] for row in tokens.tensor_split(mask.diff().nonzero()[:, 0] + 1)])
+        loss = F.cross_entropy(logits[:-1], targets[1:])
+        for scores in (torch.cat(seen[layer::2]) for layer in range(2)):
+            counts = scores.topk(2).indices.flatten().bincount(minlength=8)
+            loss = loss + 0.3 * (scores.sum(0) * counts).sum() * 8 / (12 * 12 * 2)
+        (loss / 2).backward()
+        seen.clear()
+    support.assert_near_or_zero(assemble(recorded, 0, "gradients"), support.reference_gradients(model))
+
+
+def test_a_bias_goes_by_the_tokens_that_are_kept(model_folder):
+    examples, theirs, loads = support.random_examples([48]), support.reference_model("deepseek-v3"), []
+    gate = theirs.model.layers[1].mlp.gate
+    gate.register_forward_hook(lambda *given: loads.append(given[2][2].flatten().bincount(minlength=16)))
+    support.reference_logits(theirs, examples)
+    kept, chosen = loads[0].clamp(max=9).float(), loads[0].float()
+    moves = (kept.mean() - kept).sign()
+    assert not torch.equal(moves, (chosen.mean() - chosen).sign())
+    ours = load_ours(model_folder("deepseek-v3"), train={"expert_capacity_factor": 1, "balance_bias_rate": 0.1})
+    support.stepper(ours, [pack(examples)])()
+    assert_near(ours.blocks[1].sublayers[1].router.bias - gate.e_score_correction_bias, 0.1 * (moves - moves.mean()))
 
 
 def test_a_plan_keeps_a_routing_group_in_one_micro_batch(make_job):
@@ -250,7 +296,9 @@ def test_the_norms_within_latent_attention_take_their_epsilon(model_folder):
         (f"{EXPERTS} {SINKHORN} {CUT} --context-parallel-size 2", {"routing_group_size": 2, "routing_parts": 4}),
         (f"{EXPERTS} {CAPACITY} {CUT}", {"expert_capacity_factor": 1.1, "routing_group_size": 2, "routing_parts": 2}),
         (f"{EXPERTS} {CAPACITY} {CUT} --moe-token-dispatcher-type alltoall_seq", {"routing_parts": 1}),
-        (f"{EXPERTS} --fix-router --context-parallel-size 2", {"routing_group_size": 2, "routing_parts": 1}),
+        (f"{EXPERTS} --fix-router {RING}", {"routing_group_size": 2, "routing_parts": 4, "routing_zigzag": True}),
+        (f"{EXPERTS} {SINKHORN} {RING}", {"routing_parts": 4, "routing_zigzag": True}),
+        (f"{LLAMA} {EXPERTS} {NEAT} --moe-aux-loss-coeff 0.1", {"routing_group_size": 1, "loss_group_size": 1}),
         ("--fix-router", {"forced_routing": False}),
         (f"{EXPERTS} {SEQ_AUX}", {"mindspeed_seq_aux_weight": 0.01, "balance_loss_weight": 0}),
         (f"{EXPERTS} {SEQ_AUX} --context-parallel-size 2", {"mindspeed_seq_aux_weight": 0.0025}),
@@ -268,10 +316,12 @@ def test_flags_that_mean_the_same_run(more, expected):
 @pytest.mark.parametrize(
     ("more", "key"),
     [
-        (f"{EXPERTS} {SINKHORN} --context-parallel-size 2", "moe_router_load_balancing_type"),
+        (f"{EXPERTS} {SINKHORN} {RING} --attention-mask-type general", "moe_router_load_balancing_type"),
         (f"{EXPERTS} {CAPACITY} --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 1", "moe_expert_c"),
-        (f"{EXPERTS} --fix-router --micro-batch-size 1 --context-parallel-size 4", "fix_router"),
-        (f"{LLAMA} --reset-attention-mask --reset-position-ids --fix-sub-seq-length 8", "fix_sub_seq_length"),
+        (f"{EXPERTS} --fix-router --micro-batch-size 1 --context-parallel-size 4 --reset-attention-mask", "fix_router"),
+        (f"{EXPERTS} {NEAT} {RING} --moe-aux-loss-coeff 0.1", "moe_aux_loss_coeff"),  # a ring pads each row too
+        (f"{NEAT} --micro-batch-size 2", "reset_attention_mask"),
+        ("--stage sft --neat-pack", "neat_pack"),
         (f"{EXPERTS} --stage sft --micro-batch-size 1 --moe-aux-loss-coeff 0.1", "moe_aux_loss_coeff"),
     ],
 )

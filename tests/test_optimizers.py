@@ -9,6 +9,7 @@ import support
 import torch
 from ranks import assemble, on_ranks, train_and_record
 from support import assert_near, assert_near_or_zero, load_ours, series, thorough
+from test_gpt import job_for
 
 import anygauge
 from anygauge import InputError
@@ -153,6 +154,19 @@ def test_muon_gives_other_layers_the_update_of_one_process(make_job, family, set
         return {name: end[name] - start[name] for name in start}
 
     assert_near_or_zero(moves(ranks, *layout_of(layout)), moves(1), 2e-3)
+
+
+@pytest.mark.usefixtures("torch_iterates_in_fp32")
+@pytest.mark.parametrize(("ranks", "layout"), [(1, ""), thorough(4, "shard=2 pipeline=2")])
+def test_muon_can_take_the_table_of_positions(make_job, tmp_path, ranks, layout):
+    job = job_for(tmp_path / "run", {}, *MUON, "optimizer.muon_positions=true", "train.steps=3", *layout_of(layout))
+
+    def split(name, tensor):
+        return [tensor] if "embed_positions" in name else matrices_of(name, tensor, "gpt")
+
+    assert_updates([on_ranks(ranks, train_and_record, job)], tmp_path / "run", split)
+    with pytest.raises(InputError, match="no table of positions"):
+        anygauge.train(make_job(*MUON, "optimizer.muon_positions=true", output="other"))
 
 
 def test_the_predicted_peak_meets_muons(model_folder):

@@ -35,7 +35,7 @@ minimax_m2 ministral modernbert-decoder moshi nanochat nemotron olmo olmoe opt p
 seed_oss solar_open stablelm starcoder2 vaultgemma
 """
 TYPES_THAT_PAD = """
-bloom deepseek_v4 doge falcon_mamba glm_moe_dsa gpt_neox_japanese jamba lfm3 llama4_text mamba minimax mpt olmo_hybrid
+bloom deepseek_v4 doge falcon_mamba gpt_neox_japanese jamba lfm3 llama4_text mamba minimax mpt olmo_hybrid
 openai-gpt recurrent_gemma rwkv trocr xglm xlstm
 """
 

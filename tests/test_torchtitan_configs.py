@@ -5,6 +5,8 @@ from fnmatch import fnmatchcase
 
 import pytest
 import support
+import torch
+from test_gpt import weights_of
 
 import anygauge
 from anygauge import InputError, load_job
@@ -72,8 +74,87 @@ def test_later_routers_are_balanced_by_a_bias():
     job = flags("--module qwen3 --config qwen3_moe_debug model.tokenizer=null")
     routing = ModelSpec.find(job.model, None).config.layers[0][1].config.routing
     assert (routing.has_bias, job.train.balance_loss_weight) == (True, None)
+    gpt_oss = "--module gpt_oss --config gpt_oss_20b"
+    assert (
+        flags("--model.name gpt_oss").model.overrides["expert_bias"] and flags(gpt_oss).model.overrides["expert_bias"]
+    )
+    assert "expert_bias" not in flags(f"{gpt_oss} train.balance_loss_weight=0.001").model.overrides
     with pytest.raises(InputError, match=r"Set train\.balance_loss_weight"):
-        flags("--module gpt_oss --config gpt_oss_20b")
+        flags(f"{gpt_oss} --checkpoint.enable --checkpoint.initial_load_in_hf")
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "qwen3-moe"])
+def test_a_bias_that_a_family_lacks_moves_and_stays_with_the_result(make_job, tmp_path, family):
+    settings = ["model.init=random", "model.overrides.expert_bias=true", "train.steps=2"]
+    result = anygauge.train(make_job(*settings, family=family), quiet=True).output / "model"
+    saved = [each for name, each in support.saved_tensors(result).items() if name.endswith("correction_bias")]
+    loaded = [block.sublayers[1].router.bias for block in support.load_ours(result).blocks]
+    assert saved[0].any() and all(map(torch.equal, saved, loaded))
+    with pytest.raises(InputError, match="expert_bias"):
+        anygauge.export(result, tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize(
+    ("family", "style", "deviations"),
+    [
+        (
+            "gpt-oss",
+            "gpt_oss",
+            {"embed_tokens": 0.02, "1.self_attn.q_proj.w": 0.01, "1.mlp.experts.gate_up_proj": 0.01},
+        ),
+        ("qwen3-moe", "transformers", {"embed_tokens": 1, "1.self_attn.o_proj": 0.01, "1.mlp.experts.down": 0.02}),
+    ],
+)
+def test_two_of_its_models_draw_their_weights_otherwise(model_folder, family, style, deviations):
+    weights = weights_of(
+        support.load_ours(model_folder(family), init="random", overrides={"init_style": f"torchtitan_{style}"})
+    )
+    for part, deviation in (deviations | {"lm_head": 32**-0.5}).items():
+        drawn = next(each for name, each in weights.items() if part in name)
+        assert drawn.std().item() == pytest.approx(deviation, rel=0.08), part
+    assert not any(each.any() for name, each in weights.items() if name.endswith("bias"))
+
+
+def test_sdpa_attends_over_a_whole_micro_batch(own):
+    job = own("c = llama3_debugmodel()", "c.model_spec = model_registry('debugmodel', attn_backend='sdpa')")
+    assert (job.data.mode, job.data.attention_span, job.data.reset_positions) == ("joined", 8 * 2048, True)
+
+
+def test_transformers_models_keep_the_sizes_that_a_flavour_leaves(own, model_folder):
+    backend = "torchtitan.experiments.transformers_modeling_backend"
+    top = f"from {backend} import model_registry as registry\nfrom {backend}.configs import TransformersBackendConfig"
+    made = f"hf_model='{model_folder('qwen3')}', model_spec=registry('debugmodel'), dataloader=c.dataloader"
+    job = own(f"c = TransformersBackendConfig({made})", top=top, more="model.tokenizer=null")
+    family = ModelSpec.find(job.model, None).family
+    assert (family.hidden_size, family.num_key_value_heads, family.head_dim, family.intermediate_size) == (
+        256,
+        16,
+        16,
+        56,
+    )
+    assert (job.model.init, job.data.attention_span, job.data.reset_positions) == ("random", 8 * 2048, True)
+
+
+def test_converters_give_fp8_and_lora(own):
+    top = "from torchtitan.components.lora import LoRAConverter\n"
+    top += "from torchtitan.components.quantization import MXFP8LinearConverter"
+
+    def converted(converter):
+        return own(f"c.model_spec = model_registry('8B', converters=[{converter}])", top=top)
+
+    assert converted("MXFP8LinearConverter.Config()").train.precision == "fp8"
+    lora = converted("LoRAConverter.Config(rank=4, target_modules=['wqkv', 'w2', 'wq'])").lora
+    assert (lora.rank, lora.alpha, lora.shared_a) == (4, 16, True)
+    assert lora.targets == ["q_proj", "k_proj", "v_proj", "down_proj"]
+    for targets, message in ((None, "Name them"), (["wq"], "none of them")):
+        with pytest.raises(InputError, match=message):
+            converted(f"LoRAConverter.Config(target_modules={targets})")
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_one_predicting_layer_is_torchtitans(count):
+    job = flags(f"--module deepseek_v3 --config deepseek_v3_debugmodel_mtp --model_spec.num_mtp_layers {count}")
+    assert job.model.overrides["mtp_from_stream"] and ("ANOTHER RUN" in str(job.origin.changes)) == (count > 1)
 
 
 def test_a_users_file_is_worked_out(own):

@@ -31,18 +31,19 @@ class Batching:
     shuffle: bool
     whole_epochs: bool
     drop_last: bool = False
+    fill_last: bool = False
 
     @classmethod
     def of(cls, train: TrainSection, data: DataSection, whole_epochs: bool) -> Self:
         ramp = None
         if train.ramp_start and train.ramp_examples:
             ramp = Ramp(train.ramp_start, train.ramp_increment or train.ramp_start, train.ramp_examples)
-        return cls(train.batch_size, ramp, train.seed, data.shuffle, whole_epochs, data.drop_last)
+        return cls(train.batch_size, ramp, train.seed, data.shuffle, whole_epochs, data.drop_last, data.fill_last)
 
     def order(self, sizes: list[int], weights: list[float] | None) -> Order:
         # A full step of a corpus with fewer windows than that would only hold the same ones several times.
         if (self.whole_epochs or sum(sizes) < self.batch_size) and weights is None and self.ramp is None:
-            return EpochOrder(sum(sizes), self.batch_size, self.seed, self.shuffle, self.drop_last)
+            return EpochOrder(sum(sizes), self.batch_size, self.seed, self.shuffle, self.drop_last, self.fill_last)
         return self.in_turns(sizes, weights) if weights else self.in_turns([sum(sizes)], [1.0])
 
     def in_turns(self, sizes: list[int], weights: list[float]) -> StreamOrder:

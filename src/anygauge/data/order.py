@@ -122,6 +122,11 @@ class EpochOrder(Order):
     seed: int
     shuffle: bool
     drop_last: bool = False
+    fill_last: bool = False  # the first examples come twice, anywhere in the epoch
+
+    @property
+    def _places(self) -> int:
+        return self.steps_per_epoch * self.batch_size if self.fill_last else self.examples
 
     @property
     def steps_per_epoch(self) -> int:
@@ -129,25 +134,20 @@ class EpochOrder(Order):
 
     def at(self, step: int) -> Indices:
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
-        places = np.arange(batch * self.batch_size, min((batch + 1) * self.batch_size, self.examples), dtype=np.int64)
-        return permute(places, self.examples, f"{self.seed}/epoch {epoch}") if self.shuffle else places
+        places = np.arange(batch * self.batch_size, min((batch + 1) * self.batch_size, self._places), dtype=np.int64)
+        return (permute(places, self._places, f"{self.seed}/epoch {epoch}") if self.shuffle else places) % self.examples
 
     def epochs_after(self, step: int) -> Fraction:
         return Fraction(step, self.steps_per_epoch)
 
     def examples_after(self, step: int) -> int:
         epochs, batches = divmod(step, self.steps_per_epoch)
-        return epochs * min(self.examples, self.steps_per_epoch * self.batch_size) + batches * self.batch_size
+        return epochs * min(self._places, self.steps_per_epoch * self.batch_size) + batches * self.batch_size
 
     def left_after(self, step: int) -> list[Stream]:
         epochs, batches = divmod(step, self.steps_per_epoch)
-        return [
-            Epochs(
-                self.examples,
-                epochs * self.examples + batches * self.batch_size,
-                str(self.seed) if self.shuffle else None,
-            )
-        ]
+        taken = epochs * self._places + batches * self.batch_size
+        return [Epochs(self._places, taken, str(self.seed) if self.shuffle else None)]
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,8 @@ TemplateName = Literal[
     "deepseek3", "deepseekcoder", "deepseekr1", "llama2", "llama2_zh", "llama3", "ministral", "mistral",
     "mistral_small", "qwen", "qwen3", "qwen3_nothink", "smollm", "smollm2", "vicuna", "yi", "zephyr",
     "alpaca_axolotl", "gemma", "gemma2", "gemma4", "glm4", "glm4_7", "glm4_moe", "gpt_oss", "granite3", "granite4",
-    "moonlight", "olmo", "phi", "phi4", "phi4_mini", "qwen3_5", "qwen3_5_nothink",
+    "moonlight", "olmo", "phi", "phi4", "phi4_mini", "qwen3_5", "qwen3_5_nothink", "bailing_v2", "cpm",
+    "gemma_mindspeed", "qwen_mindspeed",
 ]  # fmt: skip
 TEMPLATES: tuple[str, ...] = get_args(TemplateName)
 SOURCE_KEYS = ("train", "val", "test")
@@ -185,14 +186,20 @@ class DataSection(Section):
     """An example of `packs` or `joined` has room for this many times `data.seq_len`. No row or piece is longer."""
     pack_bins: Annotated[int, Field(ge=1, le=2**20)] | None = None
     """Fill this many packs at once by [first fit](data.md#filling-packs). Default: the longest rows go first."""
+    pad_packs_to: Annotated[int, Field(ge=2, le=MAX_SEQ_LEN)] | None = None
+    """Pad each pack to this many tokens, which routers then count. Packs are filled from all rows at once."""
     windows_overlap: bool = True
     """Whether a window's last target is the next window's first token. If not, each takes `seq_len` + 1 tokens."""
     add_bos: bool = False
     """Start each plain text with the BOS token, even where the tokenizer or `data.mode=blocks` adds none."""
+    add_eos: bool = True
+    """End each document of running text with the end token."""
     attend_across_documents: bool = True
     """Whether a token in a window, block or pack sees the documents before its own. If not, positions restart."""
     attention_span: PositiveInt | None = None
-    """In a window or block, attention and positions restart after this many tokens, wherever the documents end."""
+    """In running text, attention and positions restart after this many tokens, wherever the documents end."""
+    reset_positions: bool | None = None
+    """Whether positions restart with each document of running text, or run on. Default: they follow attention."""
     predict_across_documents: bool = True
     """Whether a window or block trains on the first token of a document, which follows the end of another."""
     template: TemplateName | TemplateFile = "auto"
@@ -203,8 +210,10 @@ class DataSection(Section):
     """One of the tokenizer's tokens, to take the place of its end token. It is saved with the model."""
     system: str | None = None
     """The system text for conversations that have none. It replaces the template's own, and is saved with it."""
-    thinking: bool = True
-    """`false` trains answers without their reasoning, and has the prompt of a reasoning template close that off."""
+    thinking: bool | Literal["mixed"] = True
+    """`false` trains answers without their reasoning, and has the prompt of a reasoning template close that off.
+
+    `mixed` does so only for the answers that have none. It needs a named template."""
     date: datetime.date | None = None
     """The date for a chat template that prints one. Default: the day on which the run starts."""
     seq_len: Annotated[int, Field(ge=2), AfterValidator(_within_the_limit)] = 2048
@@ -221,6 +230,8 @@ class DataSection(Section):
     """Take the examples in a new order each epoch. `false` keeps the order of the files."""
     drop_last: bool = False
     """Leave out an epoch's last step if it is short, unless it is the only one."""
+    fill_last: bool = False
+    """Make it whole instead: the first examples of the files then come twice in each epoch."""
 
     @property
     def example_len(self) -> int:
@@ -275,6 +286,12 @@ class DataSection(Section):
         for key in ("val", "test"):
             if getattr(self, key) is not None and getattr(self, f"{key}_size"):
                 raise ValueError(f"set data.{key} or data.{key}_size, not both")
+        if self.pad_packs_to and (self.mode != "packs" or self.pad_packs_to < self.example_len):
+            raise ValueError(
+                f"data.pad_packs_to needs data.mode=packs, and at least a pack's {self.example_len} tokens"
+            )
+        if self.drop_last and self.fill_last:
+            raise ValueError("set data.drop_last or data.fill_last, not both")
         sources = len(self.entries("train"))
         if self.weights is not None and len(self.weights) != sources:
             raise ValueError(f"data.weights has {len(self.weights)} numbers, but data.train has {sources} sources")

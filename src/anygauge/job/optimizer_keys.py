@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, mo
 
 from anygauge.job.section import Fraction, Section, Text, split_commas
 
-_OF_MUON = ("muon_momentum", "muon_nesterov", "muon_steps", "muon_coefficients", "muon_rms")
+_OF_MUON = ("muon_momentum", "muon_nesterov", "muon_steps", "muon_coefficients", "muon_rms", "muon_positions")
 
 
 def _triples(value: Any) -> Any:
@@ -73,6 +73,8 @@ class OptimizerSection(Section):
     """`[a, b, c]` for each iteration, which maps a singular value s to a s + b s^3 + c s^5. The last is repeated."""
     muon_rms: Annotated[float, Field(gt=0, le=1e6)] | None = 0.2
     """Scale each update to about this RMS; 0.2 matches AdamW's. `null` scales by `sqrt(max(1, rows / columns))`."""
+    muon_positions: bool = False
+    """Give Muon a table of learned positions too, as Megatron does."""
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:

@@ -99,6 +99,8 @@ class TrainSection(Section):
     """[Balance and drop](experts.md#routing-groups) over this many examples together. Default: over each document."""
     routing_parts: PositiveInt = 1
     """Cut each example into this many stretches, for which Sinkhorn routing, dropping and turns start afresh."""
+    routing_zigzag: bool = False
+    """The first stretch goes together with the last, and so on inwards, as on the ranks of a ring."""
     mindspeed_seq_aux_weight: NonNegativeFloat = 0.0
     """The weight of [MindSpeed-LLM's `seq_aux` loss](experts.md#mindspeeds-seq_aux), which balances nothing."""
     sinkhorn_routing: bool = False
@@ -109,6 +111,8 @@ class TrainSection(Section):
     """[Drop the tokens](experts.md#dropping-tokens) that an expert gets beyond this many even shares of an example."""
     indexer: Literal["sparse", "warmup", "frozen"] = "sparse"
     """How sparse attention's indexer learns: beside the model, alone under dense attention, or not at all."""
+    indexer_loss_weight: PositiveFloat = 1.0
+    """The weight of the indexer's loss. No other loss reaches the indexer, so it shows mainly in clipping."""
     dpo_beta: PositiveFloat = 0.1
     """How closely DPO keeps to the reference model."""
     dpo_reference: Literal["start", "base"] = "start"
@@ -140,6 +144,8 @@ class TrainSection(Section):
     def _parts_have_groups(self) -> Self:
         if self.routing_parts > 1 and not self.routing_group_size:
             raise ValueError("train.routing_parts cuts the examples of a group: set train.routing_group_size")
+        if self.routing_zigzag and self.routing_parts % 2:
+            raise ValueError("train.routing_zigzag pairs the stretches up: set train.routing_parts to an even number")
         return self
 
     @model_validator(mode="after")

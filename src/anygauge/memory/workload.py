@@ -181,11 +181,10 @@ class SettledWorkload:
         return [self.layout.postpones_gradients * self.tokens * self.kernels.size * x.projected for x in unit.sublayers]
 
     def _saved(self, unit: Unit) -> float:
-        return (
-            self.stream * self.tokens
-            if self.recompute in OF_WHOLE_LAYERS
-            else sum(kept for kept, _ in self.footprints(unit))
-        )
+        if self.recompute not in OF_WHOLE_LAYERS:
+            return sum(kept for kept, _ in self.footprints(unit))
+        lent = sum(each.sublayer.config.lent_bytes(self.setting(each)) for each in unit.sublayers)
+        return (self.stream + lent) * self.tokens
 
     def storage(self, matrices: Matrices, shards: int, expert: int = 1) -> Stored:
         size, trained = self.kernels.size, count(matrices, shards, expert).trained

@@ -18,7 +18,7 @@ from anygauge.parallel.mesh import Mesh
 from anygauge.parallel.placement import Init, Piece, Shape
 
 NormType = Literal["rms_norm", "layer_norm"]
-InitStyle = Literal["transformers", "megatron", "torchtitan"]
+InitStyle = Literal["transformers", "megatron", "torchtitan", "torchtitan_gpt_oss", "torchtitan_transformers"]
 
 
 class SublayerConfig(ABC):
@@ -29,6 +29,7 @@ class SublayerConfig(ABC):
     rebuilt_for = ""  # the module for whose gradient selective recomputation makes the input again
     capturable = False  # whether its work is fixed by a pack's size, so that a CUDA graph can replay it
     tiles = False  # whether it can run on some of the tokens at a time, reading nothing of theirs from the `Context`
+    needs_layer_before = False  # in its own pipeline stage, since it reads what that left in the `Context`
 
     @abstractmethod
     def build(self, layer: str, config: "ModelConfig", mesh: Mesh) -> nn.Module:
@@ -44,6 +45,10 @@ class SublayerConfig(ABC):
     def footprint(self, setting: Setting) -> Footprint | None:
         """Its activation memory, by a formula. Without one, `traced_footprint` measures it cautiously."""
         return None
+
+    def lent_bytes(self, setting: Setting) -> float:
+        """What it leaves in the `Context` for each token. Recomputing whole layers does not free that."""
+        return 0
 
     def exchanges(self, setting: Setting) -> list[Exchange]:
         """Its collectives, in the forward pass's order."""
@@ -200,6 +205,12 @@ class ModelConfig:
     def layer_costs(self) -> tuple[int, ...]:
         """The weights that a token is multiplied by in each layer. A pipeline is balanced by them."""
         return tuple(map(self._cost, self.layers))
+
+    @cached_property
+    def stage_starts(self) -> tuple[int, ...]:
+        """The layers that a pipeline's stage can start with."""
+        needs = (any(each.config.needs_layer_before for each in layer) for layer in self.layers)
+        return tuple(index for index, is_tied in enumerate(needs) if not is_tied)
 
     @property
     def head_cost(self) -> int:

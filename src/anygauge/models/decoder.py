@@ -172,7 +172,7 @@ class Decoder(LanguageModel):
         self.frequencies = {rotary: each.to(device) for rotary, each in self.frequencies.items()}
 
     def forward(self, x: Tensor, pack: Pack, readout: Readout, loss_context: LossContext | None = None) -> Tensor:
-        x = self.hidden_states(x, pack.positions, pack, loss_context)
+        x = self.hidden_states(x, pack.position_ids, pack, loss_context)
         if not self.is_last:  # the schedule runs a backward pass even through a first stage in which nothing trains
             return x.requires_grad_() if torch.is_grad_enabled() and not x.requires_grad else x
         normed = self.norm(x, self.dtype)
@@ -189,7 +189,7 @@ class Decoder(LanguageModel):
         for depth, predictor in enumerate([*self.predictors] * rounds):
             pack = pack.whole.ahead().share(self.mesh).to(self.device)
             own = LossContext(loss_context.objective, loss_context.factor, loss_context.per_token / rounds)
-            context, key = self._context(pack.positions, pack, own), self._next_dropout_key()
+            context, key = self._context(pack.position_ids, pack, own), self._next_dropout_key()
             stream, normed = predictor(
                 x, self._dropped(self._token_embeddings(pack.tokens, context), key), context, self.recompute, key
             )

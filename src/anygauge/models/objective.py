@@ -17,7 +17,9 @@ class Objective:
     sinkhorn: bool = False
     routing_group: int | None = None  # how many examples are routed together, if not each segment alone
     routing_parts: int = 1
+    routing_zigzag: bool = False
     seq_aux_weight: float = 0.0
+    indexer_weight: float = 1.0
 
 
 class LossContext:

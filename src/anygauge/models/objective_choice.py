@@ -46,6 +46,8 @@ def choose_objective(train: TrainSection, family: Family, pretrained: bool, lora
     if warms_up and (lora or not has_indexer):
         problem = "LoRA leaves the indexer frozen" if has_indexer else "this model has no indexer"
         raise InputError(f"train.indexer=warmup can't apply: {problem}. Leave it out.")
+    if train.indexer_loss_weight != 1 and not has_indexer:
+        raise InputError("train.indexer_loss_weight can't apply: this model has no indexer. Leave it out.")
 
     by_default = (
         _USUAL_BALANCING if routings and not (pretrained or lora or warms_up or train.sinkhorn_routing) else 0.0
@@ -54,5 +56,16 @@ def choose_objective(train: TrainSection, family: Family, pretrained: bool, lora
     rate = by_default * has_bias if rate is None else rate
     weight = by_default * (not has_bias) if weight is None else weight
     indexer = train.indexer if has_indexer and not lora else "frozen"
-    routing = train.sinkhorn_routing, train.routing_group_size, train.routing_parts, train.mindspeed_seq_aux_weight
-    return Objective(rate, weight, indexer, train.mtp_weight, train.router_z_loss_weight, *routing)
+    return Objective(
+        bias_rate=rate,
+        balance_weight=weight,
+        indexer=indexer,
+        indexer_weight=train.indexer_loss_weight,
+        mtp_weight=train.mtp_weight,
+        router_z_weight=train.router_z_loss_weight,
+        sinkhorn=train.sinkhorn_routing,
+        routing_group=train.routing_group_size,
+        routing_parts=train.routing_parts,
+        routing_zigzag=train.routing_zigzag,
+        seq_aux_weight=train.mindspeed_seq_aux_weight,
+    )

@@ -15,6 +15,7 @@ from anygauge.parallel.mesh import Mesh
 
 UNTRAINED = -1
 WEIGHT = "weight"  # among a pack's extras: what each target's loss is multiplied by
+POSITION = "position"  # among a segment's extras: each token's position, where that is not its place in the segment
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,9 @@ class WholePack:
     def share(self, mesh: Mesh) -> "Pack":
         mine, ring = self.places[mesh.context.rank], mesh.ring.size
         trained = np.flatnonzero(self.targets[mine] != UNTRAINED)
-        extras = self.by_segment | {name: values[mine][trained] for name, values in self.by_token.items()}
+        by_token = {name: values[mine] for name, values in self.by_token.items()}
+        given = by_token.pop(POSITION, None)
+        extras = self.by_segment | {name: values[trained] for name, values in by_token.items()}
         return Pack(
             tokens=torch.from_numpy(self.tokens[mine]),
             positions=torch.from_numpy(self.positions[mine]),
@@ -55,6 +58,7 @@ class WholePack:
             whole=self,
             extras={name: torch.from_numpy(values) for name, values in extras.items()},
             has_prefixes=bool(self.prefixes),
+            given_positions=None if given is None else torch.from_numpy(given).long(),
         )
 
     def ahead(self) -> Self:
@@ -78,6 +82,12 @@ class Pack:
     whole: WholePack
     extras: dict[str, Any] = field(default_factory=dict)  # a loss's inputs: values for the segments, or the targets
     has_prefixes: bool = False  # whether a segment goes on from another
+    given_positions: Tensor | None = None  # [tokens], if they restart elsewhere than attention does
+
+    @property
+    def position_ids(self) -> Tensor:
+        """For RoPE, or a table of positions."""
+        return self.positions if self.given_positions is None else self.given_positions
 
     def to(self, device: torch.device) -> Self:
         tensors: dict[str, Any] = {

@@ -9,6 +9,7 @@ from anygauge.models.pack import WholePack
 
 # Among a segment's extras: where it starts in its example, that example's place in its group, and the length of a part.
 START, MEMBER, PART = "start", "member", "part"
+FOLD = "fold"  # the number of parts, if the first goes with the last and so on. Else 0
 
 
 class RoutingGroups(NamedTuple):
@@ -23,10 +24,15 @@ class RoutingGroups(NamedTuple):
         if START not in whole.by_segment:
             return cls(whole.segments, whole.segments, whole.positions)
         filler = 0, len(whole.lengths) - len(whole.examples)
-        start, member, part = (np.pad(whole.by_segment[key], filler).astype(np.int64) for key in (START, MEMBER, PART))
+        marks = np.pad([whole.by_segment[key] for key in (START, MEMBER, PART, FOLD)], ((0, 0), filler)).astype(
+            np.int64
+        )
+        start, member = marks[:2]
         groups = np.cumsum((start == 0) & (member == 0)) - 1
         members = np.bincount(groups, start == 0).astype(np.int64)[groups]
-        start, member, part, groups, members = (each[whole.segments] for each in (start, member, part, groups, members))
+        start, member, part, fold, groups, members = (each[whole.segments] for each in (*marks, groups, members))
         parts, positions = np.divmod((start + whole.positions) * whole.real, part.clip(min=1))
+        is_late = (fold > 0) & (2 * parts >= fold)
+        parts, positions = np.where(is_late, fold - 1 - parts, parts), positions + part * is_late
         pools = np.unique(groups * len(parts) + parts, return_inverse=True)[1]
         return cls(groups, pools, positions * members + member)

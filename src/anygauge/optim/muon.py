@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from anygauge.job.errors import InputError
 from anygauge.job.optimizer_keys import OptimizerSection
 from anygauge.models.language_model import LanguageModel
+from anygauge.models.layers.embeddings import PositionTable
 from anygauge.optim.adamw import AdamW, adamw_step
 from anygauge.optim.matrices import matrices_in
 from anygauge.optim.optimizer import Cohort, Optimizer, Update
@@ -26,8 +27,9 @@ class Muon(Optimizer):
 
     def __init__(self, model: nn.Module, settings: OptimizerSection) -> None:
         stages = [each for each in model.modules() if isinstance(each, LanguageModel)]
-        held = (each for stage in stages for layer in stage.units for each in matrices_in(layer))
-        self._matrices = {each.parameter: each for each in held}
+        holders = [layer for stage in stages for layer in stage.units]
+        holders += _position_tables(model) if settings.muon_positions else []
+        self._matrices = {each.parameter: each for holder in holders for each in matrices_in(holder)}
         super().__init__(model, settings)
         parts, self._places = [], []
         for index, (parameter, placement) in enumerate(self.trained):
@@ -42,7 +44,9 @@ class Muon(Optimizer):
         self._like = torch.empty(0, dtype=dtype, device=stages[0].device)
 
     @classmethod
-    def check(cls, whole: LanguageModel) -> None:
+    def check(cls, whole: LanguageModel, settings: OptimizerSection) -> None:
+        if settings.muon_positions and not _position_tables(whole):
+            raise InputError("This model has no table of positions in our code. Leave out optimizer.muon_positions.")
         if not any(next(matrices_in(layer), None) for layer in whole.units):
             raise InputError("Muon is for the layers' matrices, and this job trains none. Set optimizer.kind=adamw.")
 
@@ -86,6 +90,10 @@ class Muon(Optimizer):
     def _scale(self, block: Block) -> float:
         rows, columns, rms = block.shape[-2] // block.strands, block.shape[-1], self.settings.muon_rms
         return math.sqrt(max(1, rows / columns)) if rms is None else rms * math.sqrt(max(rows, columns))
+
+
+def _position_tables(model: nn.Module) -> list[nn.Module]:
+    return [each for each in model.modules() if isinstance(each, PositionTable)]
 
 
 def newton_schulz(matrices: Tensor, settings: OptimizerSection) -> Tensor:

@@ -60,7 +60,7 @@ class Optimizer(ABC):
         self._members = self._sort_into_cohorts(model)
 
     @classmethod
-    def check(cls, whole: LanguageModel) -> None:
+    def check(cls, whole: LanguageModel, settings: OptimizerSection) -> None:
         """Refuses a model that it can't train."""
         return
 

@@ -25,6 +25,8 @@ class Sizes(Protocol):
     def layer_costs(self) -> tuple[int, ...]: ...
     @property
     def head_cost(self) -> int: ...
+    @property
+    def stage_starts(self) -> tuple[int, ...]: ...
     def broken_rule(self, layout: "Layout") -> str | None: ...
 
 
@@ -152,6 +154,8 @@ def _broken_rule(layout: Layout, model: Sizes, seq_len: int) -> str | None:
     stages = layout.pipeline * (2 if layout.schedule == "interleaved" and layout.pipeline > 1 else 1)
     if stages > model.depth:
         return f"the pipeline's {stages} stages each need one of the model's {model.depth} layers"
+    if stages > (groups := len(model.stage_starts)):
+        return f"the pipeline's {stages} stages each need one of the model's {groups} groups of layers that share keys"
     if seq_len < layout.pack_multiple:
         return f"data.seq_len ({seq_len}) must be at least the {layout.pack_multiple} parts that a sequence is cut into"
     return None
@@ -161,18 +165,23 @@ def _stage_layers(asked: list[int] | None, layout: Layout, model: Sizes) -> tupl
     if layout.pipeline == 1:  # a job written for a pipeline also runs without one
         return (model.depth,)
     if asked is None:
-        twice = layout.schedule != "1f1b" and 2 * layout.pipeline <= model.depth
-        return _balanced(layout.pipeline * (2 if twice else 1), model.layer_costs, model.head_cost)
+        bounds = (*model.stage_starts, model.depth)
+        costs = tuple(sum(model.layer_costs[start:stop]) for start, stop in itertools.pairwise(bounds))
+        twice = layout.schedule != "1f1b" and 2 * layout.pipeline <= len(costs)
+        ends = itertools.accumulate(_balanced(layout.pipeline * (2 if twice else 1), costs, model.head_cost), initial=0)
+        return tuple(bounds[stop] - bounds[start] for start, stop in itertools.pairwise(ends))
     per_rank, rest = divmod(len(asked), layout.pipeline)
     fits = {"1f1b": per_rank == 1, "interleaved": per_rank > 1, "zero_bubble": per_rank > 0}[layout.schedule]
     if sum(asked) != model.depth or rest or not fits:
         count = {"1f1b": "one stage", "interleaved": "two or more stages", "zero_bubble": "as many stages"}
-        example = ",".join(map(str, _stage_layers(None, layout, model)))
-        raise InputError(
-            f"parallel.stage_layers must add up to the model's {model.depth} layers, with {count[layout.schedule]} "
-            f"for each of the {layout.pipeline} pipeline ranks.\nLeave it out, or try parallel.stage_layers={example}."
-        )
-    return tuple(asked)
+        rule = f"must add up to the model's {model.depth} layers, with {count[layout.schedule]} "
+        rule += f"for each of the {layout.pipeline} pipeline ranks"
+    elif tied := set(itertools.accumulate(asked[:-1])).difference(model.stage_starts):
+        rule = f"starts a stage with layer {min(tied)}, which takes its keys from the layer before"
+    else:
+        return tuple(asked)
+    example = ",".join(map(str, _stage_layers(None, layout, model)))
+    raise InputError(f"parallel.stage_layers {rule}.\nLeave it out, or try parallel.stage_layers={example}.")
 
 
 @functools.cache

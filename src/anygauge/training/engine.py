@@ -41,7 +41,7 @@ class Engine:
         """This rank's share of the examples, cut as its model and its layout need them."""
         padded, lanes = "packing" not in self._model.supports, self.lanes if trains else 1
         if size := self.objective.routing_group:  # held-out examples come in no step, so each is a group
-            dataset = InGroups(dataset, indices, size if trains else 1, self.objective.routing_parts)
+            dataset = InGroups(dataset, indices, size if trains else 1, self.objective)
             indices = dataset.indices
         return micro_batches(dataset, indices, budget, self.mesh, trains, padded, lanes)
 

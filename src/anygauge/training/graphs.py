@@ -43,6 +43,7 @@ def suits_graphs(job: Job, model: LanguageModel, loss: Loss) -> bool:
     alone = model.mesh.world.size == job.launch.groups == 1
     needs_host = parallel.offload_optimizer or parallel.offload_activations or config.drops_out
     needs_host = needs_host or job.train.log_layers_every is not None  # it chooses the steps that measure them
+    needs_host = needs_host or job.data.reset_positions is not None  # a graph's inputs have no position ids
     can = "cuda_graphs" in model.supports and loss.capturable and config.capturable
     has_one_schedule = all(group.min_lr is None for group in job.optimizer.param_groups)
     can = can and has_one_schedule and OPTIMIZERS[job.optimizer.kind].capturable

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from anygauge.models.language_model import LanguageModel
+from anygauge.models.layers.mla import MLAConfig
 from anygauge.models.layers.moe import MoEConfig
 from anygauge.models.layers.router import Router
 from anygauge.models.loss import Loss
@@ -24,7 +25,9 @@ class StepMetrics:
         self._routers = [each for stage in stages for each in stage.modules() if isinstance(each, Router)]
         routings = [each.routing for each in config.sublayer_configs if isinstance(each, MoEConfig)]
         self._experts = max((each.experts for each in routings), default=0)
-        self._layers, self._sums = len(layers), (*_OF_LAYERS, *loss.metrics)
+        mixers = (each.config for layer in layers for each in layer)
+        self._indexers = max(1, sum(isinstance(each, MLAConfig) and each.owns_indexer for each in mixers))
+        self._sums = (*_OF_LAYERS, *loss.metrics)
         logged = {
             "balance_loss": self._objective.balance_weight,
             "router_z_loss": self._objective.router_z_weight,
@@ -60,7 +63,7 @@ class StepMetrics:
             return []
         sums = dict(zip(self._sums, totals[: len(self._sums)], strict=True))
         figures = {name: sums[name] / denominator for name in self._sums[len(_OF_LAYERS) :]}
-        figures["indexer_loss"] = sums["indexer_loss"] / (tokens * self._layers)
+        figures["indexer_loss"] = sums["indexer_loss"] / (tokens * self._indexers)
         figures["mtp_loss"] = sums["mtp_loss"] / sums["mtp_tokens"].clamp(min=1)
         if self._rows:
             loads = self._loads(totals) / self._loads(totals).mean(1, keepdim=True).clamp(min=1e-9)

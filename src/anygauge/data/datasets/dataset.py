@@ -20,7 +20,7 @@ from anygauge.data.datasets.prompts import Prompts
 from anygauge.data.datasets.rows import Rows
 from anygauge.data.datasets.text_cache import DocumentFile, tokenize_documents
 from anygauge.data.datasets.token_cache import TokenFile, tokenize
-from anygauge.data.datasets.windows import Corpus, MockCorpus, Stretch, Windowing, Windows
+from anygauge.data.datasets.windows import Corpus, MockCorpus, Restarts, Stretch, Windowing, Windows
 from anygauge.data.examples import Examples
 from anygauge.data.formats.columns import ColumnNames
 from anygauge.data.formats.conversation import RowError
@@ -172,11 +172,13 @@ class Reader:
             return RankedPairs(rows, self.pad_id)
         if kind != "any":
             return _OF_A_KIND[kind](rows)
-        return Packs(rows, self.data) if self.data.mode == "packs" else rows
+        if self.data.mode != "packs":
+            return rows
+        return Packs(rows, self.data, self.template().pad_id if self.data.pad_packs_to else 0)
 
     def _rows(self, reading: FileReading) -> TokenFile:
         if holds_rows(reading.path, self.data.mode):
-            file = read_prepared(reading.path, self.data, reading.max_rows)
+            file = read_prepared(reading.path, self.data, reading.max_rows, lambda: self.template().tokenizer.eos_id)
         else:
             file = tokenize(reading, self.template(), self.data, self.progress)
         if file.tally.highest_id >= self.vocabulary:
@@ -211,8 +213,9 @@ class Reader:
         return self._windows(name, [Stretch(each, range(cut.count(each))) for each in corpora], cut)
 
     def _windows(self, name: str, stretches: list[Stretch], cut: Windowing) -> Windows:
-        kind = JoinedDocuments if isinstance(cut, Joining) else Windows
-        return kind(name, stretches, cut, self.data.attend_across_documents, self.vocabulary, self.data.attention_span)
+        data, joins = self.data, isinstance(cut, Joining)
+        restarts = Restarts(data.attend_across_documents and not joins, data.attention_span, data.reset_positions)
+        return (JoinedDocuments if joins else Windows)(name, stretches, cut, restarts, self.vocabulary)
 
     def _split_counts(self, sizes: list[int]) -> list[list[int]]:
         """How many of each source's examples are held out, and how many are for the test."""

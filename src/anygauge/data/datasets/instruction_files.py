@@ -5,7 +5,7 @@ PREFIX_packed_input_ids_document has `labels` and `attention_mask` beside it. Pa
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -35,20 +35,23 @@ def holds_rows(index: Path, mode: str) -> bool:
     return mode in _FIELDS and index.name.endswith(_ending(_FIELDS[mode][0]))
 
 
-def read_prepared(index: Path, data: DataSection, max_rows: int | None) -> TokenFile:
+def read_prepared(index: Path, data: DataSection, max_rows: int | None, eos_id: Callable[[], int]) -> TokenFile:
+    """Only packs whose rows attend apart, and are not numbered, need a tokenizer for its `eos_id`."""
     fields = _FIELDS[data.mode]
     files = [
         IndexedFile(index.with_name(index.name.removesuffix(_ending(fields[0])) + _ending(each))) for each in fields
     ]
     hashes = content_hashes(path for file in files for path in (file.index, file.tokens_file))
+    apart = data.mode == "packs" and not data.attend_across_documents
+    end = eos_id() if apart and np.all(next(_documents(files[2]), 0) == 1) else None
 
     def write(folder: Path) -> None:
         tally = Tally(formats=[PREPARED])
-        write_examples(folder, index, _examples(files, data, max_rows, tally), tally, data)
+        write_examples(folder, index, _examples(files, data, max_rows, end, tally), tally, data)
 
     return cached(
         index,
-        [*hashes, PREPARED, data.mode, data.seq_len, data.drop_long_rows, max_rows],
+        [*hashes, PREPARED, data.mode, data.seq_len, data.drop_long_rows, max_rows, end],
         write,
         lambda entry: TokenFile(index, entry),
     )
@@ -64,7 +67,7 @@ def _documents(file: IndexedFile) -> Iterator[_Ids]:
 
 
 def _examples(
-    files: list[IndexedFile], data: DataSection, max_rows: int | None, tally: Tally
+    files: list[IndexedFile], data: DataSection, max_rows: int | None, end: int | None, tally: Tally
 ) -> Iterator[tuple[int, list[Example]]]:
     rows = itertools.zip_longest(*map(_documents, files))
     for number, row in enumerate(itertools.islice(rows, max_rows), start=1):
@@ -77,29 +80,45 @@ def _examples(
         if data.mode == "pairs":
             yield number, [_pair(row, data.seq_len)]
             continue
-        # With --neat-pack, the mask numbers the rows of a pack, and is 0 for its padding.
-        starts = (np.flatnonzero(np.diff(row[2])) + 1).tolist() if data.mode == "packs" else []
-        parts = zip(*(np.split(each, starts) for each in row), strict=True)
-        if rows_in_it := [(ids, labels) for ids, labels, *mask in parts if not mask or mask[0].any()]:
-            yield number, [_row(ids, labels, data.seq_len, tally, where) for ids, labels in rows_in_it]
+        starts, fits = _starts(row, end, where) if data.mode == "packs" else [], len(row[0]) <= data.seq_len
+        parts = zip(np.split(row[0], starts), np.split(row[1], starts), strict=True)
+        yield number, [_row(ids, labels, None if fits else data.seq_len, tally, where) for ids, labels in parts]
 
 
-def _row(ids: _Ids, labels: _Ids, seq_len: int, tally: Tally, where: str) -> Example:
-    """Each turn is cut to suit the room that is left. Whatever follows the last answer is padding."""
+def _starts(pack: tuple[_Ids, ...], end: int | None, where: str) -> list[int]:
+    """Of its rows after the first. With --neat-pack the mask numbers them, and else each follows the token `end`."""
+    ids, labels, mask = pack
+    if end is None:
+        return list(np.flatnonzero(np.diff(mask)) + 1)
+    starts, trained = np.flatnonzero(ids[:-1] == end) + 1, labels != _IGNORED
+    if trained[starts].any():
+        raise InputError(f"{where}: a token after EOS trains, so EOS ends no row. Prepare the files with --neat-pack.")
+    return list(starts[starts <= np.flatnonzero(trained).max(initial=0) + 1])  # EOS may be the padding too
+
+
+def _row(ids: _Ids, labels: _Ids, limit: int | None, tally: Tally, where: str) -> Example:
+    """With no `limit` it stays whole, since a router counts its padding too."""
     trained = labels != _IGNORED
-    edges = [0, *(np.flatnonzero(np.diff(trained, prepend=False, append=False))).tolist()]
-    kept: list[int] = []
-    for start, answer, stop in zip(edges[::2], edges[1::2], edges[2::2], strict=False):
-        room = seq_len - len(kept)
-        written = min(stop - answer, room_for_answer(answer - start, stop - answer, room))
-        kept += [*range(start, min(answer, start + room - written)), *range(answer, answer + written)]
+    kept = _within(trained, limit) if limit else list(range(len(ids)))
     # Some templates teach EOS at the place of the next turn's first token.
     ends = np.flatnonzero((trained & (labels != ids))[kept])
     for label in set(labels[kept][ends].tolist()):
         if label < 0 or tally.eos_id not in (0, label):
             raise InputError(f"{where}: its labels are not its tokens. Prepare the files again.")
         tally.eos_id, tally.highest_id = label, max(label, tally.highest_id)
-    return Example(ids[kept].tolist(), trained[kept].tolist(), edges[-1], ends.tolist())
+    full_length = int(np.flatnonzero(trained).max(initial=-1)) + 1
+    return Example(ids[kept].tolist(), trained[kept].tolist(), full_length, ends.tolist(), stays=not limit)
+
+
+def _within(trained: NDArray[np.bool_], limit: int) -> list[int]:
+    """The places to keep. Each turn is cut to suit the room that is left, and nothing follows the last answer."""
+    edges = [0, *(np.flatnonzero(np.diff(trained, prepend=False, append=False))).tolist()]
+    kept: list[int] = []
+    for start, answer, stop in zip(edges[::2], edges[1::2], edges[2::2], strict=False):
+        room = limit - len(kept)
+        written = min(stop - answer, room_for_answer(answer - start, stop - answer, room))
+        kept += [*range(start, min(answer, start + room - written)), *range(answer, answer + written)]
+    return kept
 
 
 def _pair(row: tuple[_Ids, ...], seq_len: int) -> Example:

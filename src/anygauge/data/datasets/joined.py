@@ -4,11 +4,12 @@ Each document is shifted by itself, so its last token is only a target and takes
 end to end, and cut into examples of equally many places.
 """
 
-import itertools
 from dataclasses import dataclass
 
+import numpy as np
+
 from anygauge.data.datasets.windows import Corpus, Windowing, Windows
-from anygauge.data.examples import Segment, as_segment
+from anygauge.data.examples import as_segment
 from anygauge.data.order import Indices
 from anygauge.job.errors import InputError
 
@@ -37,21 +38,21 @@ class JoinedDocuments(Windows):
 
     @property
     def longest_sequence(self) -> int:
-        return min(self.longest, self.cut.context)
-
-    def segments(self, index: int) -> list[Segment]:
-        ids, targets, *_ = as_segment(self[index])
-        segments, first = [], 0
-        for excerpt in self.documents(index):
-            places, context = len(excerpt.ids) - 1, self.cut.context
-            cuts = sorted({0, places, *range(-excerpt.start % context, places, context)})
-            spans = (slice(first + low, first + high) for low, high in itertools.pairwise(cuts))
-            segments += [Segment(ids[span], targets[span]) for span in spans]
-            first += len(excerpt.ids)
-        return segments
+        span, resets = self._restarts.span, self._restarts.reset_positions
+        return min(self.longest, self.longest if resets is False else max(span or 0, self.cut.context))
 
     def trained_tokens(self, indices: Indices) -> int:
         return int(self.lengths(indices).sum())
+
+    def _laid_out(self, index: int) -> tuple[Indices, Indices, list[int]]:
+        ids, targets, *_ = as_segment(self[index])
+        starts, lasts, first, context = [], list[int](), 0, self.cut.context
+        for excerpt in self.documents(index):
+            places = len(excerpt.ids) - 1
+            starts += [first + each for each in (0, *range(-excerpt.start % context, places, context)) if places]
+            first += places
+            lasts.append(first + len(lasts))
+        return np.delete(ids, lasts), np.delete(targets, lasts), sorted(set(starts))
 
     def _place(self, index: int) -> tuple[Corpus, int, int]:
         corpus, start, stop = super()._place(index)

@@ -46,18 +46,19 @@ def tokenize_documents(
 ) -> DocumentFile:
     blocks = data.mode == "blocks"
     opening = [] if blocks and not data.add_bos else template.document_opening(data.add_bos)
+    end = template.document_end if data.add_eos else None
     return cached(
         reading.path,
-        ["documents", template.tokenizer.fingerprint(), opening, template.document_end, blocks, reading.recipe],
-        lambda folder: _write(folder, reading, template, opening, blocks, progress),
+        ["documents", template.tokenizer.fingerprint(), opening, end, blocks, reading.recipe],
+        lambda folder: _write(folder, reading, template, opening, data, progress),
         lambda entry: DocumentFile(reading.path, entry),
     )
 
 
 def _write(
-    folder: Path, reading: FileReading, template: Template, opening: list[int], blocks: bool, progress: OnProgress
+    folder: Path, reading: FileReading, template: Template, opening: list[int], data: DataSection, progress: OnProgress
 ) -> None:
-    tokenizer, found = template.tokenizer, Found()
+    tokenizer, found, blocks = template.tokenizer, Found(), data.mode == "blocks"
     rows = Pass(reading, found, folder)
     if is_text_file(reading.path) and not blocks:
         # SentencePiece puts a space before each text, which then stands for the one that it was cut at.
@@ -72,7 +73,7 @@ def _write(
             encoding = helper.submit(tokenizer.ids_of, [part.text for part in batch])
             following = next(waiting, None)  # read while the tokenizer's own threads work
             for part, ids in zip(batch, encoding.result(), strict=True):
-                writer.add(template.as_document(ids, opening * part.opens, part.closes))
+                writer.add(template.as_document(ids, opening * part.opens, part.closes and data.add_eos))
                 if part.closes:
                     writer.end_document()
             progress(reading.path, writer.sequences, rows.scan.share_read())

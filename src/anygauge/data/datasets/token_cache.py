@@ -96,7 +96,7 @@ def tokenize(reading: FileReading, template: Template, data: DataSection, progre
     tokenizer = template.tokenizer
     recipe = [tokenizer.fingerprint(), template.jinja, tokenizer.other_templates, template.stop_ids, str(template.date)]
     recipe += [tokenizer.opening] * (tokenizer.needs_bos and not tokenizer.adds_bos)  # its files don't show that
-    recipe += ["drops long rows"] * data.drop_long_rows + data.eot_tokens
+    recipe += ["drops long rows"] * data.drop_long_rows + ["mixed"] * template.choice.mixed + data.eot_tokens
     recipe += [f"prompts of {data.max_prompt_len}"] * bool(data.max_prompt_len)
     return cached(
         reading.path,
@@ -141,8 +141,9 @@ def write_examples(
         offsets_file.write(bytes(8))
         note_offsets_file.write(bytes(8))
         for line, examples in rows:
-            kept = [(each, trained) for each in examples if any(trained := _mask(each))]
-            if tally.drops_long_rows and any(each.full_length > data.seq_len for each in examples):
+            kept = [(each, trained) for each in examples if any(trained := _mask(each)) or each.stays]
+            is_too_long = tally.drops_long_rows and any(each.full_length > data.seq_len for each in examples)
+            if is_too_long or not any(any(trained) for _, trained in kept):
                 kept = []
             first = tally.rows - tally.dropped + tally.continuations
             _count(tally, line, examples, len(kept), data.seq_len)

@@ -18,6 +18,7 @@ from anygauge.data.examples import Examples, Segment, Tokens, as_segment
 from anygauge.data.order import Indices, mix
 from anygauge.job.errors import InputError
 from anygauge.job.hashes import name_of, with_content
+from anygauge.models.pack import POSITION
 
 
 class Excerpt(NamedTuple):
@@ -120,18 +121,20 @@ class Windowing:
         return max(0, corpus.tokens - self.seq_len - self.beyond) % self.stride
 
 
+class Restarts(NamedTuple):
+    """Of attention and of positions within an example, as the job's keys give them."""
+
+    across_documents: bool = True
+    span: int | None = None
+    reset_positions: bool | None = None
+
+
 class Windows(Examples):
     def __init__(
-        self,
-        name: str,
-        stretches: list[Stretch],
-        cut: Windowing,
-        across: bool,
-        vocabulary: int,
-        span: int | None = None,
+        self, name: str, stretches: list[Stretch], cut: Windowing, restarts: Restarts, vocabulary: int
     ) -> None:
         self.name, self.stretches, self.cut, self.whole_epochs = name, stretches, cut, cut.blocks
-        self._across_documents, self._span, self._vocabulary = across, span, vocabulary
+        self._restarts, self._vocabulary = restarts, vocabulary
         self.source_names = [stretch.corpus.name for stretch in stretches]
         self.sizes = [len(stretch.windows) for stretch in stretches]
         self._starts = np.cumsum([0, *self.sizes])
@@ -157,12 +160,17 @@ class Windows(Examples):
         return ids, trained
 
     def segments(self, index: int) -> list[Segment]:
-        corpus, start, stop = self._place(index)
-        ids, targets, *_ = as_segment(self[index])
-        inside = [] if self._across_documents else corpus.document_starts(start + 1, stop)
-        inside = list(range(start, stop, self._span)) if self._span else inside
-        cuts = sorted({0, stop - start, *(place - start for place in inside)})
-        return [Segment(ids[low:high], targets[low:high]) for low, high in itertools.pairwise(cuts)]
+        (across, span, resets), (inputs, targets, starts) = self._restarts, self._laid_out(index)
+        size = len(inputs)
+        cuts = range(0, size, span) if span else [0] if across else starts
+        extras = {}
+        if resets is not None:
+            extras[POSITION] = np.arange(size) - (np.repeat(starts, np.diff([*starts, size])) if resets else 0)
+        parts = itertools.starmap(slice, itertools.pairwise([*cuts, size]))
+        return [
+            Segment(inputs[part], targets[part], extras={name: each[part] for name, each in extras.items()})
+            for part in parts
+        ]
 
     def lengths(self, indices: Indices) -> Indices:
         return self._lengths[self.sources_of(indices)]
@@ -185,7 +193,7 @@ class Windows(Examples):
 
     def with_windows(self, windows: list[range]) -> "Windows":
         stretches = [Stretch(each.corpus, own) for each, own in zip(self.stretches, windows, strict=True)]
-        return type(self)(self.name, stretches, self.cut, self._across_documents, self._vocabulary, self._span)
+        return type(self)(self.name, stretches, self.cut, self._restarts, self._vocabulary)
 
     def documents(self, index: int) -> Iterator[Excerpt]:
         corpus, start, stop = self._place(index)
@@ -194,6 +202,13 @@ class Windows(Examples):
     def paths(self) -> list[Path]:
         files = (file for each in self.stretches for file in each.corpus.files)
         return [path for file in files for path in (file.index, file.tokens_file)]
+
+    def _laid_out(self, index: int) -> tuple[Indices, Indices, list[int]]:
+        """An example's inputs, its targets, and the places at which its documents start."""
+        (corpus, start, stop), (ids, targets, *_) = self._place(index), as_segment(self[index])
+        is_needed = self._restarts.reset_positions or not self._restarts.across_documents
+        inside = corpus.document_starts(start + 1, stop) if is_needed else []
+        return ids[: stop - start], targets[: stop - start], sorted({0, *(place - start for place in inside)})
 
     def _untrained(self, index: int) -> list[int]:
         corpus, start, stop = self._place(index)

@@ -3,6 +3,7 @@
 import copy
 import datetime
 from dataclasses import replace
+from typing import Literal
 
 from anygauge.data.templates.alpaca_axolotl import AlpacaAxolotlTemplate
 from anygauge.data.templates.alpaca_lora import AlpacaLoraTemplate
@@ -23,10 +24,10 @@ def choose_template(
     tokenizer: Tokenizer,
     date: datetime.date | None = None,
     system: str | None = None,
-    thinking: bool = True,
+    thinking: bool | Literal["mixed"] = True,
     eos_token: str | None = None,
 ) -> Template:
-    choice, date = Choice(name, system, thinking), date or datetime.date.today()
+    choice, date = Choice(name, system, bool(thinking), thinking == "mixed"), date or datetime.date.today()
     if eos_token is not None:
         _end_with(tokenizer, eos_token)
     if name in TEMPLATES:
@@ -55,10 +56,12 @@ def _own(tokenizer: Tokenizer, choice: Choice, date: datetime.date) -> Template:
     # A model that was saved with a named template goes on being tokenized part by part, unless that has been edited.
     saved = Choice.in_header(own)
     if saved and saved.name in (*STYLES, *_ALPACAS):
-        kept = Choice(saved.name, saved.system if system is None else system, thinking and saved.thinking)
+        kept = Choice(saved.name, saved.system if system is None else system, thinking and saved.thinking, choice.mixed)
         for each in (tokenizer, tokenizer.without_forced_bos()):
             if _named(each, saved, date).jinja == own:
                 return _named(each, kept, date)
+    if choice.mixed:
+        raise InputError("data.thinking=mixed needs a named template. Set data.template, to qwen3 for example.")
     return ModelTemplate(tokenizer, choice, own, date)
 
 

@@ -67,7 +67,7 @@ def style_jinja(style: Style, tokenizer: Tokenizer, thinking: bool) -> str:
             answer = _branch({lacks_it: after_it}, answer)
     roles = {
         "loop.first": _branch({"system": with_system}, question(style.prefix, style.user)),
-        'message["role"] == "user"': question(style.assistant, style.user),
+        'message["role"] == "user"': question(style.assistant, (*style.separator, *style.user)),
     }
     if tools:
         # The results of one answer's calls make one turn.
@@ -75,7 +75,7 @@ def style_jinja(style: Style, tokenizer: Tokenizer, thinking: bool) -> str:
             {
                 'loop.last or loop.nextitem["role"] != "tool"': "{% set content = held.results | join("
                 + (literal(tools.between_results) + ") %}{% set held.results = [] %}")
-                + question(style.call, style.result)
+                + question(style.call, (*style.separator, *style.result))
             }
         )
         opening, roles['message["role"] == "tool"'] = opening + "{% set held = namespace(results=[]) %}", results

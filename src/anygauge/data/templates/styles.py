@@ -1,4 +1,4 @@
-"""The named templates, as a table. Each part of a turn is tokenized on its own. All but `plain` are LLaMA-Factory's."""
+"""The named templates, as a table. Each part of a turn is tokenized on its own. Nearly all are LLaMA-Factory's."""
 
 from dataclasses import dataclass, replace
 
@@ -19,6 +19,7 @@ class Style:
     assistant: StyleParts = (CONTENT, EOS)
     system: StyleParts = (CONTENT,)
     prefix: StyleParts = ()
+    separator: StyleParts = ()  # after an answer that is not the last. It does not train
     call: StyleParts = ()  # an answer that calls tools, if that is not like any other
     result: StyleParts = ()  # what the tools return, if that is not like a question
     tools: ToolFormat | None = REACT
@@ -121,6 +122,16 @@ STYLES = {
         needs=("<reserved_102>", "<reserved_103>"),
         ends_once=True,
     ),
+    "bailing_v2": Style(
+        system=("<role>SYSTEM</role>{content}<|role_end|>",),
+        user=("<role>HUMAN</role>{content}<|role_end|><role>ASSISTANT</role>",),
+        assistant=("{content}<|role_end|>",),
+        tools=None,
+        needs=("<|role_end|>",),
+        end="<|role_end|>",
+        ends_once=True,
+    ),
+    "cpm": Style(prefix=(BOS,), user=("<用户>{content}<AI>",)),
     "deepseek": Style(prefix=(BOS,), user=("User: {content}\n\nAssistant:",), system=("{content}\n\n",)),
     "deepseek3": _DEEPSEEK3,
     "deepseekcoder": Style(
@@ -143,6 +154,15 @@ STYLES = {
         default_system="You are a helpful assistant.",
         reasons=True,
         thought=("<|channel>thought\n", "<channel|>"),
+    ),
+    "gemma_mindspeed": Style(
+        prefix=(BOS,),
+        user=_GEMMA.user,
+        assistant=(CONTENT,),
+        separator=("<end_of_turn>\n",),
+        result=_GEMMA.result,
+        needs=_GEMMA.needs,
+        ends_once=True,
     ),
     "glm4": _GLM4,
     "glm4_7": replace(_GLM4, reasons=True, thought=("<think>", "</think>"), opens_empty_thought=False),
@@ -201,6 +221,12 @@ STYLES = {
     "qwen3_5": replace(_QWEN, tools=QWEN3_5, reasons=True),
     "qwen3_5_nothink": replace(_QWEN, tools=QWEN3_5),
     "qwen3_nothink": _QWEN,
+    "qwen_mindspeed": replace(
+        _CHATML_WITH_TOOL_ROLE,
+        assistant=(CONTENT, EOS),
+        separator=("\n",),
+        default_system="You are a helpful assistant.",
+    ),
     "smollm": _CHATML,
     "smollm2": replace(_CHATML, default_system="You are a helpful AI assistant named SmolLM, trained by Hugging Face."),
     "vicuna": Style(

@@ -23,6 +23,7 @@ class Choice:
     name: str
     system: str | None = None
     thinking: bool = True
+    mixed: bool = False  # an empty block of reasoning is not trained. That changes no text, so the header lacks it
 
     @property
     def header(self) -> str:
@@ -45,6 +46,7 @@ class Example:
     ends: list[int] = field(default_factory=list)  # places at which EOS is to be predicted, whatever stands there
     split: int = 0  # where a pair's second sequence starts, or a prompt ends
     note: Any = None  # JSON that is kept beside the tokens
+    stays: bool = False  # beside its row's other examples, even if it trains nothing
 
 
 class RowEncoder(ABC):
@@ -112,6 +114,11 @@ class Template(ABC):
         """A plain text, or a part of one, with the opening and an end token where it has none."""
         end = [self.tokenizer.markers[self.document_end]]
         return opening * (ids[:1] != opening) + ids + end * (closes and ids[-1:] != end)
+
+    @property
+    def pad_id(self) -> int:
+        markers = self.tokenizer.markers
+        return markers.get(self.tokenizer.named.get("pad_token", self.eos_token), self.tokenizer.eos_id)
 
     @property
     def stop_ids(self) -> list[int]:

@@ -92,10 +92,10 @@ class TurnTemplate(Template):
                 self._add_answer(turns, messages[0], thinking, forgotten)
             elif role == "tool":
                 between = style.tools.between_results if style.tools else self._written("calls")
-                turns.append(self._filled(style.result, between.join(each.content for each in messages)))
+                turns.append(opening + self._filled(style.result, between.join(each.content for each in messages)))
             else:
                 turns.append(opening + self._filled(style.user, lead + messages[0].content))
-                opening, lead = [], ""
+                opening, lead = self._filled(style.separator), ""
         if len(turns) % 2 and style.reasons and not thinking:
             turns[-1] += self._filled((style.empty_thought,))
         return turns
@@ -106,7 +106,7 @@ class TurnTemplate(Template):
         text = markers.as_the_template_takes(message, thinking and not forgotten, message.trained).content
         turns.append([])
         if style.reasons and not forgotten and not any(each.strip() in text for each in style.thought):
-            turns[-1 if thinking else -2] += self._filled((style.empty_thought,))
+            turns[-1 if thinking and not self.choice.mixed else -2] += self._filled((style.empty_thought,))
         if message.calls:
             turns[-1] += self._filled(style.call, text + self._written("calls", calls=message.calls))
         else:

@@ -54,7 +54,7 @@ def translate(job: Reading) -> None:
         return _export(job)
     if job["template"] == "qwen25":
         job.replace("template", "qwen")
-        job.differ("template", "a fork's name for qwen, which here trains the line end after an answer too")
+        job.differ("template", "it is a fork's. Its answers end with <|endoftext|>, and here as in qwen")
     job.replace("template", _SAME_TEXT.get(job["template"], job["template"]))
     if job["do_train"] is False or (not job["do_train"] and (job["do_eval"] or job["do_predict"])):
         job.refuse("do_train", "this job trains nothing. Use anygauge eval or anygauge chat")
@@ -226,7 +226,11 @@ def _tokens(job: Reading, pretrains: bool) -> None:
         settings["data.thinking"] = None
         job.pass_over("the template has no reasoning", "enable_thinking")
     elif "enable_thinking" in job.found.verdicts and not job.has("enable_thinking"):  # null is a mode of its own
-        job.differ("enable_thinking", "as with true, an answer with no reasoning trains an empty one")
+        if template and not job.overridden("data.template"):
+            settings["data.thinking"] = "mixed"
+            job.judge("enable_thinking", "mapped", "data.thinking")
+        else:
+            job.differ("enable_thinking", "as with true, an answer with no reasoning trains an empty one")
     if job.has("max_source_length") or job.has("max_target_length"):
         settings["data.seq_len"] = job["max_source_length"] + job["max_target_length"]
         for key in filter(job.has, ("max_source_length", "max_target_length")):

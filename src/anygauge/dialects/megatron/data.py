@@ -24,12 +24,12 @@ KEYS = table(
         "test_data_path": into("data.test", Any),
         "per_split_data_args_path": into("data.train, data.val, data.test", str),
         "json_keys": into("data.columns", list[str], ["text"]),
-        "append_eod": into("the end of each document", bool, False),
+        "append_eod": into("data.add_eos", bool, False),
         "mock_data": into("data.train", bool, False),
         "split": into("data.val_size, data.test_size", str, "969,30,1"),
         "no_shuffle": into("data.shuffle", bool, False),
         "reset_attention_mask": into("data.attend_across_documents", bool, False),
-        "reset_position_ids": into("data.attend_across_documents", bool, False),
+        "reset_position_ids": into("data.reset_positions", bool, False),
         "dataloader_inter_document_masking": into("data.attend_across_documents", bool, False),
         "eval_iters": into("train.eval_batches, train.test_batches", NonNegativeInt, 100),
         "eval_interval": into("train.eval_every", NonNegativeInt, 1000),
@@ -140,13 +140,13 @@ def _documents(reading: Reading) -> None:
     reading.settings["data.attend_across_documents"] = not masks
     if reading["reset_attention_mask"] and 0 < reading["fix_sub_seq_length"] <= (reading["seq_length"] or 0):
         reading.settings["data.attention_span"] = reading["fix_sub_seq_length"]
-        if reading["reset_position_ids"]:
-            reading.differ("fix_sub_seq_length", "positions start again with each span, and not with each document")
+        reading.settings["data.reset_positions"] = reading["reset_position_ids"] or None
     else:
         reading.pass_over("it needs reset_attention_mask, and a length within seq_length", "fix_sub_seq_length")
-    if masks and rotary.has_position_table(reading) and not reading["reset_position_ids"]:
-        reading.differ("reset_position_ids", "positions start again with each document, as attention does")
-    if reading["reset_position_ids"] and not masks:
+    resets = reading["reset_position_ids"] or reading["dataloader_inter_document_masking"]
+    if rotary.has_position_table(reading) and resets != masks:
+        reading.settings["data.reset_positions"] = resets
+    elif reading["reset_position_ids"] and not masks:
         reading.differ("reset_position_ids", "positions run on. They start again only with reset_attention_mask")
 
 
@@ -157,7 +157,10 @@ def _raw_text(reading: Reading) -> None:
         reading.refuse("data_path", "a file is read only as GeneralPretrainHandler reads one of its json_keys")
     reading.settings |= {"data.mode": "windows", "data.columns": {"text": next(iter(reading["json_keys"]), "text")}}
     if not reading["append_eod"]:
-        reading.differ("append_eod", "each document ends with EOS")
+        reading.settings |= {"data.add_eos": False, "data.predict_across_documents": True}
+        if not reading["dataloader_inter_document_masking"]:  # the other keys look for that token
+            runs_on = False if reading.settings.get("data.attention_span") else None
+            reading.settings |= {"data.attend_across_documents": True, "data.reset_positions": runs_on}
     return None
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from anygauge.dialects.megatron import routing_groups
-from anygauge.dialects.megatron.fine_tuning import takes_rows
+from anygauge.dialects.megatron.fine_tuning import has_its_padding, takes_rows
 from anygauge.dialects.megatron.layer_patterns import listed
 from anygauge.dialects.megatron.rotary import has_position_table
 from anygauge.dialects.reading import Reading
@@ -66,12 +66,8 @@ _BALANCING = {
     "sinkhorn": "",
     "global_aux_loss": "step",
 }
-# There the bias and the norm go by the tokens that are kept, and a capacity spans the padding of a row.
-_NOT_WITH_CAPACITY = (
-    *_FORCING,
-    *("moe_router_enable_expert_bias", "norm_topk_prob"),
-    *("stage", "is_instruction_dataset", "sft"),
-)
+# There the norm goes by the tokens that are kept, and a capacity spans the padding of a row.
+_NOT_WITH_CAPACITY = (*_FORCING, "norm_topk_prob", "stage", "is_instruction_dataset", "sft")
 _LATENT_SIZES = {
     "q_lora_rank": "q_lora_rank",
     "kv_lora_rank": "kv_lora_rank",
@@ -98,7 +94,7 @@ def translate_balancing(reading: Reading) -> None:
     _translate_seq_aux(reading)
     reading.settings["train.sinkhorn_routing"] = reading["moe_router_load_balancing_type"] == "sinkhorn"
     routing_groups.translate(reading, pool if weight else None)
-    if takes_rows(reading):
+    if takes_rows(reading) and not has_its_padding(reading):
         for key in _counting_padding(reading, bool(weight or reading.settings.get("train.mindspeed_seq_aux_weight"))):
             reading.differ(key, "it goes by the step's real tokens, where each micro-batch's counted with its padding")
     return None
@@ -154,6 +150,8 @@ def _translate_capacity(reading: Reading) -> None:
     others = [each for each in _NOT_WITH_CAPACITY if reading[each]]
     if reading["moe_router_load_balancing_type"] not in ("aux_loss", "seq_aux_loss", "global_aux_loss", "none"):
         others.append("this moe_router_load_balancing_type")
+    if reading["moe_router_enable_expert_bias"] and plain(reading["moe_pad_expert_input_to_capacity"]):
+        others.append("moe_pad_expert_input_to_capacity beside a router's bias")
     if others:
         return reading.refuse(key, f"dropping tokens is not supported with {', '.join(others)}")
     reading.settings["train.expert_capacity_factor"] = reading[key]

@@ -42,6 +42,7 @@ KEYS = table(
         "is_instruction_dataset": into("data.mode", bool, False),
         "is_pairwise_dataset": into("data.mode", bool, False),
         "neat_pack": into("data.mode", bool, False),
+        "padded_samples": into("data.fill_last", bool, False),
         "lora_target_modules": into("lora.targets", list[str]),
         "sft": into("data.mode", bool, False),
         "sft_tokenizer_prompt_format": into("data.template", str, "nemotron-h-aligned"),
@@ -53,7 +54,12 @@ _HANDLERS = {
     method: {f"{style}Style{kind}Handler": True for style in ("Alpaca", "Sharegpt")}
     for method, kind in (("sft", "Instruction"), ("dpo", "Pairwise"))
 }
-_TEMPLATES = {"qwen_lf": "qwen"} | {name: name for name in ("qwen", "qwen3", "llama2", "llama3", "deepseek3", "empty")}
+_TEMPLATES = {
+    **{name: name for name in ("qwen3", "llama2", "llama3", "deepseek3", "glm4_moe", "cpm", "empty")},
+    **{name: f"{name}_mindspeed" for name in ("qwen", "gemma")},
+    **{"qwen_lf": "qwen", "bailing_mini": "bailing_v2", "plm": "smollm"},
+}
+_KEEPING_EOS = (None, "empty", "default", "alpaca", "llama2", "mistral", "mixtral", "deepseek2", "deepseek3")
 _COLUMNS = {"prompt": "instruction", "query": "input", "response": "output"} | {
     name: name for name in ("system", "history", "messages", "tools", "chosen", "rejected")
 }
@@ -76,6 +82,14 @@ def is_raw(source: Any) -> bool:
     return is_data_file(PurePath(source)) or (is_there(source) and user_path(source).is_dir())
 
 
+def has_its_padding(reading: Reading) -> bool:
+    """Whether each example is a padded pack, and so has all the tokens that MindSpeed's micro-batch has."""
+    is_packed = (reading["pack"] or reading["neat_pack"]) and not reading["sft"]
+    is_ring = reading["context_parallel_size"] > 1 and reading["context_parallel_algo"] in (None, "megatron_cp_algo")
+    pads_rows = is_ring and reading["reset_attention_mask"] and reading["attention_mask_type"] != "general"
+    return bool(is_packed and reading.settings["train.method"] == "sft" and not pads_rows)
+
+
 def average_micro_batches(reading: Reading) -> None:
     """Each rank's micro-batch is a run of the step's examples, and weighs as much as any other on any rank."""
     if not reading["calculate_per_token_loss"]:
@@ -86,7 +100,7 @@ def translate_rows(reading: Reading) -> None:
     """After the data's paths."""
     settings = reading.settings
     if not takes_rows(reading):
-        return reading.pass_over("it is for fine-tuning", *_OF_RAW_ROWS, *_OF_DPO, "neat_pack")
+        return reading.pass_over("it is for fine-tuning", *_OF_RAW_ROWS, *_OF_DPO, "neat_pack", "padded_samples")
     stages = {"sft": "sft", "dpo": "dpo", None: "dpo" if reading["is_pairwise_dataset"] else "sft"}
     method = reading.choose("stage", stages) or "sft"
     settings |= {"train.method": method, "data.mode": "pairs" if method == "dpo" else "rows"}
@@ -103,7 +117,11 @@ def translate_rows(reading: Reading) -> None:
             settings["data.train_on"] = "all"
     else:
         _mindspeed_rows(reading, method)
-    if not reading.overridden("data.train"):  # with weights, a step runs on into the next epoch, as in Megatron
+    if reading["padded_samples"] and (reading["rampup_batch_size"] or reading["step_batch_size_schedule"]):
+        reading.differ("padded_samples", "while the batch size changes, a step runs on into the next epoch")
+    if reading["padded_samples"]:
+        settings |= {"data.fill_last": True, "data.weights": None}
+    elif not reading.overridden("data.train"):  # with weights, a step runs on into the next epoch, as in Megatron
         sources = settings["data.train"]
         settings["data.weights"] = settings.get("data.weights") or (None if isinstance(sources, list) else [1.0])
     return None
@@ -117,22 +135,33 @@ def _mindspeed_rows(reading: Reading, method: str) -> None:
         reading.change("data_path", f"it gives every split, since MindSpeed reads no other. Set {key} for one")
         settings[key] = None
     raw = is_raw(reading.native("data.train"))
-    if reading["neat_pack"] and (reading["pack"] or not raw) and method == "sft":
-        settings |= {"data.mode": "packs", "data.attend_across_documents": not reading["reset_attention_mask"]}
-    elif reading["reset_attention_mask"] and method == "sft" and (reading["pack"] or not raw):
-        reading.refuse(
-            "reset_attention_mask", "attention that starts again at each EOS is not supported. Use neat_pack"
-        )
-    elif raw and reading["pack"]:
-        settings["data.mode"] = "packs"
-    if raw and settings["data.mode"] == "packs":
-        reading.differ("pack", "packs are filled from 1,000 rows at a time. preprocess_data.py's are read as they are")
+    if method == "sft":
+        _packs(reading, raw)
     if raw:
         return _raw_rows(reading, method)
     reading.pass_over("the rows are already tokens", *_OF_RAW_ROWS)
     if not reading.overridden("data.train"):
         settings["data.train"] = f"{settings['data.train']}_packed_{'chosen_' * (method == 'dpo')}input_ids_document"
     return None
+
+
+def _packs(reading: Reading, raw: bool) -> None:
+    settings, neat, resets = reading.settings, reading["neat_pack"], reading["reset_attention_mask"]
+    if neat or (resets and (reading["pack"] or not raw)):
+        settings |= {"data.mode": "packs", "data.attend_across_documents": False}
+        if not neat and (raw or reading["prompt_type"] not in _KEEPING_EOS):
+            why = "attention starts again at each EOS only in a prepared prefix, with the tokenizer's own EOS"
+            reading.refuse("reset_attention_mask", f"{why}. Use neat_pack")
+        elif not resets:
+            reading.differ("neat_pack", "MindSpeed stops without reset_attention_mask. Here the rows attend apart")
+        elif reading["micro_batch_size"] > 1:
+            reading.differ(
+                "reset_attention_mask", "in a micro-batch, MindSpeed joins the rows after several pad tokens"
+            )
+    if raw and (neat or reading["pack"]):
+        settings["data.mode"], length = "packs", reading["seq_length"]
+        if length and not reading.overridden("data.seq_len", "data.mode"):  # MindSpeed keeps one place for padding
+            settings |= {"data.seq_len": length - 1, "data.pad_packs_to": length}
 
 
 def _raw_rows(reading: Reading, method: str) -> None:
@@ -153,13 +182,11 @@ def _raw_rows(reading: Reading, method: str) -> None:
     if reading["prompt_type"] not in _TEMPLATES:
         why = "we lack this template. Give the prefix that preprocess_data.py wrote, or set data.template"
         return reading.refuse("prompt_type", why)
-    settings["data.template"] = _TEMPLATES[reading["prompt_type"]]
-    if reading["prompt_type"] == "qwen":
+    settings |= {"data.template": _TEMPLATES[reading["prompt_type"]], "data.thinking": reading["enable_thinking"]}
+    if reading["prompt_type"] == "plm":
         settings["data.system"] = "You are a helpful assistant."
-        reading.differ("prompt_type", "the line break after each answer is trained too")
-    elif reading["prompt_type"] == "qwen3" and reading["enable_thinking"] is None:
-        reading.differ("enable_thinking", "an answer's empty block of reasoning is trained. With false it is not")
-    settings["data.thinking"] = reading["enable_thinking"]
+    elif reading["prompt_type"] in ("qwen3", "glm4_moe") and reading["enable_thinking"] is None:
+        settings["data.thinking"] = "mixed"
     return None
 
 

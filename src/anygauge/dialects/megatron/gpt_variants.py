@@ -57,6 +57,8 @@ def _mamba(reading: Reading, options: dict[str, Any]) -> dict[str, Any]:
 def _latent_attention(reading: Reading) -> dict[str, Any]:
     if reading["hybrid_layer_pattern"]:
         reading.refuse("multi_latent_attention", "it is not supported in a hybrid")
+    if switch := special_layers.shared_indexers(reading) and special_layers.indexer_switch(reading):
+        reading.refuse(switch, "layers can share an indexer only in a model that is otherwise GLM-5")
     found = experts.latent_sizes(reading)
     if rotary.has_position_table(reading):
         found["position_embedding_type"] = "learned_absolute"

@@ -65,7 +65,6 @@ LACKING = table(
     no_effect("it says how a kernel is given the mask, which is causal", "attention_mask_type cp_attention_mask_type"),
     differs("the load is balanced within each example", "use_global_aux_loss"),
     changed("the batch size stays whole on any number of ranks", "decrease_batch_size_if_needed"),
-    differs("an epoch's last step is filled from the next epoch", "padded_samples"),
     changed("no faults are injected", "error_injection_rate"),
     no_effect(
         "it only tunes quantised training, and FP8 has one recipe here",
@@ -83,7 +82,7 @@ LACKING = table(
         fim_split_sample fim_fragment_rate fim_no_prefix fim_*_token relative_attention_* square_alibi_mask fill_neg_inf
         alibi_diagonal_opposite yarn_correction_range_round_to_int
         qk_clip_alpha qk_clip_threshold mup_* mhc_* hc_* use_triton_mhc use_fused_mhc
-        index_skip_topk_offset dsa_indexer_skip_topk_offset experimental_attention_variant_loss_scale_func o_groups
+        experimental_attention_variant_loss_scale_func o_groups
         o_lora_rank sliding_window_size compress_ratios compress_rope_theta original_seq_len rope_theta rope_factor
         max_batch_size moba_* use_triton_swiglu_limit gdp_* mamba_*
         moe_train_capacity_factor moe_no_drop moe_dynamic_padding use_rts expert_interval
@@ -94,7 +93,7 @@ LACKING = table(
     no_effect(
         "it chooses a kernel, the rounding or the order of an indexer's channels",
         """use_dsa_absorb dsa_kernel_backend dsa_indexer_k_norm_fp32 dsa_indexer_rope_interleaved
-        dsa_indexer_rotate_activation use_sparse_flash_attn no_use_sparse_c8_indexer apply_rope_no_in_complex
+        dsa_indexer_rotate_activation use_sparse_flash_attn no_use_sparse_c8_indexer
         use_triton_gdn use_mamba_mem_eff_path disable_mamba_mem_eff_path""",
     ),
 )

@@ -122,7 +122,9 @@ def _deepseek(reading: Reading, options: dict[str, Any]) -> tuple[str, dict[str,
     config |= experts.deepseek_mixture(reading, options)
     if not special_layers.indexer_switch(reading):
         return "deepseek_v3", config
-    return "deepseek_v32", config | special_layers.indexer_sizes(reading)
+    shared = special_layers.shared_indexers(reading)
+    source = "glm_moe_dsa" if shared or reading["apply_rope_no_in_complex"] else "deepseek_v32"
+    return source, config | special_layers.indexer_sizes(reading) | shared
 
 
 def _longcat(reading: Reading, options: dict[str, Any]) -> dict[str, Any]:
@@ -197,8 +199,9 @@ def _layers(reading: Reading) -> int:
         return layers
     reading.change("noop_layers", "these layers are left out, and the others numbered without them")
     left, dense = set(range(layers)) - set(reading["noop_layers"]), reading["first_k_dense_replace"]
-    periodic = ("linear_attention_freq", "interleave_sliding_window", "window_attn_skip_freq")
+    periodic = ("linear_attention_freq", "interleave_sliding_window", "window_attn_skip_freq", "index_topk_pattern")
     by_number = any(reading[key] for key in periodic) or plain(reading["moe_layer_freq"]) not in (1, -1)
+    by_number = by_number or reading["index_topk_freq"] > 1
     if min(reading["noop_layers"]) < (len(left) if by_number else dense):
         reading.differ("noop_layers", "each layer's kind goes by its number among those that are left")
     return len(left)

@@ -105,8 +105,10 @@ def _compare_matrices(reading: Reading) -> None:
     is_gated = reading.native("model.source") != "gpt" or reading.native("model.overrides.gated_mlp")
     if is_gated or any(reading[key] for key in _OF_OTHER_MATRICES):
         reading.differ("optimizer", "gate and up are orthogonalised apart, as is each part of any other fused matrix")
-    if has_position_table(reading):
-        reading.differ("position_embedding_type", "the table of positions takes AdamW, and not Muon")
+    if has_position_table(reading) and reading.native("model.source") == "gpt":
+        reading.settings["optimizer.muon_positions"] = True
+    elif has_position_table(reading):
+        reading.differ("position_embedding_type", "a table of positions takes AdamW, without optimizer.muon_positions")
     if reading["muon_tp_mode"] == "blockwise" and reading["tensor_model_parallel_size"] > 1:
         reading.differ("muon_tp_mode", "each matrix is orthogonalised whole")
 

@@ -2,7 +2,7 @@
 
 import math
 
-from anygauge.dialects.megatron.fine_tuning import takes_rows
+from anygauge.dialects.megatron.fine_tuning import has_its_padding, takes_rows
 from anygauge.dialects.reading import Reading
 
 
@@ -21,16 +21,23 @@ def translate(reading: Reading, pool: str | None) -> None:
     if not (by_rank or pool):
         return
     size = 1 if pool == "example" or reading.native("launch.groups") not in (None, 1) else examples
-    parts, is_same = _parts(reading) if by_rank else (1, True)
+    zigzag = bool(by_rank) and _zigzags(reading)
+    parts, is_same = (
+        (2 * reading["context_parallel_size"], True) if zigzag else _parts(reading) if by_rank else (1, True)
+    )
     is_needed = size > 1 or parts > 1 or settings.get("data.attend_across_documents") is False
     if is_needed and settings.get("train.method") != "dpo":
-        settings |= {"train.routing_group_size": size, "train.routing_parts": parts}
+        settings |= {"train.routing_group_size": size, "train.routing_parts": parts, "train.routing_zigzag": zigzag}
     if pool == "step" or (pool == "micro-batch" and size != examples):
         reading.differ("moe_aux_loss_coeff", f"the load is balanced over {size} of the examples, not over each {pool}")
     for key in by_rank:
-        is_padded = takes_rows(reading) and (key != "fix_router" or examples > 1)
+        is_padded = _lacks_padding(reading) and (key != "fix_router" or examples > 1)
         if is_padded or size != examples or not (is_same or (key == "fix_router" and _turns_fit(reading))):
             reading.differ(key, "it takes other tokens together than each of the original's ranks did")
+
+
+def _lacks_padding(reading: Reading) -> bool:
+    return takes_rows(reading) and not has_its_padding(reading)
 
 
 def _parts(reading: Reading) -> tuple[int, bool]:
@@ -38,11 +45,20 @@ def _parts(reading: Reading) -> tuple[int, bool]:
     context, tensor = reading["context_parallel_size"], _tensor_ranks(reading)
     if context * tensor == 1:
         return 1, True
-    if takes_rows(reading) or (reading["seq_length"] or 1) % (context * tensor):
+    if _lacks_padding(reading) or (reading["seq_length"] or 1) % (context * tensor):
         return 1, False
     # A ring's rank has an early and a late chunk, of each document if those are apart. Tensor ranks cut between them.
     is_one = not _has_ring(reading) or (tensor % 2 == 0 and not reading["reset_attention_mask"])
     return (context * tensor, True) if is_one else (1, False)
+
+
+def _zigzags(reading: Reading) -> bool:
+    """Whether each rank has an early and a late stretch of the whole example."""
+    is_whole = not (reading["reset_attention_mask"] or reading["dataloader_inter_document_masking"])
+    divides = (reading["seq_length"] or 1) % (2 * reading["context_parallel_size"]) == 0
+    algorithm, is_general = reading["context_parallel_algo"], reading["attention_mask_type"] == "general"
+    is_ring = _has_ring(reading) and algorithm in (None, "megatron_cp_algo", "kvallgather_cp_algo") and not is_general
+    return is_ring and _tensor_ranks(reading) == 1 and is_whole and divides and not _lacks_padding(reading)
 
 
 def _turns_fit(reading: Reading) -> bool:

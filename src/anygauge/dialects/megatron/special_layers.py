@@ -51,6 +51,12 @@ _SIZES = DELTA_NET | {
     "mamba_num_heads": None,
 }
 _INDEXER = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
+_OF_GLM: Table = {
+    "index_topk_freq": into(f"{_CONFIG}index_topk_freq", PositiveInt, 1),
+    "index_skip_topk_offset": into(f"{_CONFIG}index_skip_topk_offset", NonNegativeInt),
+    "index_topk_pattern": into(f"{_CONFIG}index_topk_pattern", str),
+    "apply_rope_no_in_complex": into("model.source, since the indexer's RoPE is then GLM-5's", bool, False),
+}
 
 KEYS = table(
     {name: into("model.source, model.overrides", kind, off) for name, (kind, off) in SWITCHES.items()},
@@ -66,16 +72,17 @@ KEYS = table(
         "hybrid_override_pattern": Renamed("hybrid_layer_pattern"),
     },
     no_effect("hybrid_layer_pattern decides", "is_hybrid_model"),
-    refused("an indexer that several layers share", "index_topk_freq dsa_indexer_topk_freq", 1),
-    refused("an indexer that several layers share", "index_topk_pattern index_share_for_mtp_iteration"),
+    _OF_GLM,
+    {f"dsa_indexer_{name}": Renamed(f"index_{name}") for name in ("topk_freq", "skip_topk_offset")},
+    no_effect("MindSpeed does not read it", "index_share_for_mtp_iteration"),
     refused("this kind of indexer", "indexer_qk_quant_scheme index_quant_scheme"),
     refused("this kind of indexer", "dsa_indexer_scoring_relu", True),
     changed("the indexer's norm has an epsilon of 1e-6, or in gpt the model's", "dsa_indexer_k_norm_epsilon", 1e-6),
 )
 # They say how the indexer learns, so they count even where the model comes from elsewhere.
 INDEXER_LOSS: Table = {
-    "indexer_loss_coeff": into("train.indexer", NonNegativeFloat, 1.0),
-    "dsa_indexer_loss_coeff": into("train.indexer", NonNegativeFloat, 0.0),
+    "indexer_loss_coeff": into("train.indexer_loss_weight", NonNegativeFloat, 1.0),
+    "dsa_indexer_loss_coeff": into("train.indexer_loss_weight", NonNegativeFloat, 0.0),
     "dsa_indexer_use_sparse_loss": into("train.indexer", bool, False),
 }
 
@@ -161,15 +168,28 @@ def indexer_sizes(reading: Reading) -> dict[str, int]:
     return {name: reading[name] for name in _INDEXER}
 
 
+def shared_indexers(reading: Reading) -> dict[str, Any]:
+    """In GLM-5's keys. Nothing, if every layer has an indexer."""
+    if pattern := reading["index_topk_pattern"]:
+        reading.pass_over("index_topk_pattern decides", "index_topk_freq", "index_skip_topk_offset")
+        return {"index_topk_pattern": pattern.replace("C", "F")}
+    if reading["index_topk_freq"] == 1:
+        reading.pass_over("every layer has an indexer", "index_skip_topk_offset")
+        return {}
+    offset = reading["index_skip_topk_offset"]
+    offset = (2 if reading["enable_dsa_indexer"] else 1) if offset is None else max(offset, 1)
+    return {"index_topk_freq": reading["index_topk_freq"], "index_skip_topk_offset": offset}
+
+
 def translate_indexer_loss(reading: Reading) -> None:
     if not (switch := indexer_switch(reading)):
-        return reading.pass_over("attention is dense", *INDEXER_LOSS, *_INDEXER)
+        return reading.pass_over("attention is dense", *INDEXER_LOSS, *_INDEXER, *_OF_GLM)
     key = "indexer_loss_coeff" if switch == "enable_dsa_indexer" else "dsa_indexer_loss_coeff"
     on_selected = switch == "enable_dsa_indexer" or reading["dsa_indexer_use_sparse_loss"]
     if not reading[key]:
         reading.settings["train.indexer"] = "frozen"
     elif not on_selected and (reading["seq_length"] or 0) > reading["index_topk"]:
         reading.refuse("dsa_indexer_use_sparse_loss", "the indexer learns only from the selected keys. Set it")
-    elif reading[key] != 1:
-        reading.differ(key, "the weight is 1. No other loss reaches the indexer, so that shows only in clipping")
+    else:
+        reading.settings["train.indexer_loss_weight"] = reading[key]
     return None

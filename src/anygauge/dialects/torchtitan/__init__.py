@@ -6,6 +6,7 @@ from anygauge.dialects.torchtitan.data import read_data
 from anygauge.dialects.torchtitan.groups import read_groups
 from anygauge.dialects.torchtitan.keys import KEYS
 from anygauge.dialects.torchtitan.layout import read_layout
+from anygauge.dialects.torchtitan.lora import read_lora
 from anygauge.dialects.torchtitan.model import read_model
 from anygauge.dialects.torchtitan.python_config import with_named_config
 from anygauge.dialects.torchtitan.training import read_training
@@ -13,6 +14,7 @@ from anygauge.dialects.torchtitan.training import read_training
 
 def _translate(reading: Reading) -> None:
     flavour = read_model(reading)
+    read_lora(reading, flavour)
     data_ranks = read_layout(reading, flavour)
     read_data(reading, flavour, data_ranks)
     read_training(reading)

@@ -8,6 +8,7 @@ from typing import Any
 from anygauge.dialects.reading import Reading
 from anygauge.dialects.torchtitan.flavours import Flavour
 from anygauge.dialects.torchtitan.keys import keys_in
+from anygauge.dialects.torchtitan.model import joins_attention
 
 _C4 = "allenai/c4"
 _DATA_SETS = {  # where each is by default, and its split of C4
@@ -37,7 +38,7 @@ def read_data(reading: Reading, flavour: Flavour | None, data_ranks: int) -> Non
         "data.attend_across_documents": not (flavour and flavour.masks_documents),
     }
     if reading["version"] == "2026-08":
-        _read_grain(reading)
+        _read_grain(reading, joins_attention(reading, flavour))
     if data_ranks > 1 and not reading.settings["data.shuffle"]:
         reading.change("the order of the text", "it is torchtitan's on one rank. There, each rank reads its own part")
     if not reading["validation.enable"]:
@@ -65,7 +66,7 @@ def read_data(reading: Reading, flavour: Flavour | None, data_ranks: int) -> Non
     return None
 
 
-def _read_grain(reading: Reading) -> None:
+def _read_grain(reading: Reading, attends_across: bool) -> None:
     """torchtitan's loader from August 2026 on shifts each document by itself, and then joins them."""
     settings, columns = reading.settings, reading["dataloader.columns"] or {"text": "text"}
     settings |= {"data.shuffle": reading["dataloader.shuffle"], "data.attend_across_documents": False}
@@ -76,6 +77,9 @@ def _read_grain(reading: Reading) -> None:
         settings["data.columns"] = columns
     if is_text and reading.choose("dataloader.packing", {"ConcatThenSplitPackingConfig": True}):
         settings |= {"data.mode": "joined", "data.windows_overlap": None}
+        if attends_across:
+            span = reading["training.seq_len"] * (settings.get("data.pack_factor") or 1)
+            settings |= {"data.attention_span": span, "data.reset_positions": True}
     elif not is_text and reading.choose("dataloader.packing", {"FirstFitPackingConfig": True}):
         settings |= {
             "data.mode": "packs",
@@ -83,6 +87,7 @@ def _read_grain(reading: Reading) -> None:
             "data.add_bos": None,
             "data.drop_long_rows": True,
             "data.pack_bins": _PACKS_AT_ONCE,
+            "data.attend_across_documents": attends_across,
         }
         how = "the template alone adds BOS or EOS, and a row's last token takes a place"
         reading.differ("dataloader.packing", how)

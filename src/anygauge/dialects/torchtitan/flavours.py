@@ -60,6 +60,10 @@ def _sparse(*sizes: float, **more: Any) -> Flavour:
     return replace(_deepseek(*sizes, rms_norm_eps=1e-6, **more), preset="deepseek_v32")
 
 
+def _gpt_oss(*sizes: int, experts: int) -> Flavour:
+    return _grouped("gpt_oss", *sizes, 64, 8, num_local_experts=experts)
+
+
 def _masked(flavour: Flavour) -> Flavour:
     return replace(flavour, masks_documents=True)
 
@@ -111,12 +115,33 @@ _DEEPSEEK_V32 = {
     "671B_debug_4_layers": _sparse(129_280, 7168, 18_432, 4, 128, 3, 2048, 256, 8, 2.5),
     "671B_debug_128die": _sparse(129_280, 7168, 18_432, 61, 128, 3, 2048, 256, 8, 2.5),
 }
+_GPT_OSS = {
+    "debugmodel": _gpt_oss(201_088, 256, 2880, 4, experts=8),
+    "20b": _gpt_oss(201_088, 2880, 2880, 24, experts=32),
+    "120b": _gpt_oss(201_088, 2880, 2880, 36, experts=128),
+}
 
 # They replace these keys of whichever model hf_transformers.model names.
 TRANSFORMERS_FLAVOURS = {
     name: dict(zip((*_SIZES[1:], "head_dim", "num_key_value_heads"), sizes, strict=False))
     | {"rms_norm_eps": 1e-5, "rope_theta": 10_000.0, "attention_bias": False, "initializer_range": 0.02}
     for name, sizes in (("debugmodel", (256, 768, 2, 16, 16, 16)), ("full", (4096, 11_008, 32, 32, 128)))
+}
+# As of August 2026, any other size is the model's own: the code that would derive some from the width never runs.
+_DENSE_SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+_SOME_SIZES = (*_DENSE_SIZES, "num_experts", "num_experts_per_tok", "moe_intermediate_size")
+LATER_TRANSFORMERS_FLAVOURS = {
+    name: dict(zip(_SOME_SIZES, sizes, strict=False)) | more | {"initializer_range": 0.02}
+    for name, sizes, more in (
+        ("debugmodel", (256, 2, 16, 16), {}),
+        ("full", (), {}),
+        ("debugmodel_moe", (2048, 4, 16, 8, 8, 2, 128), {"expert_bias": True, "intermediate_size": 512}),
+        (
+            "full_moe",
+            (2048, 48, 32, 4, 128, 8, 768),
+            {"expert_bias": True, "norm_topk_prob": True, "rms_norm_eps": 1e-6},
+        ),
+    )
 }
 
 FLAVOURS = {
@@ -125,12 +150,13 @@ FLAVOURS = {
     "qwen3": _QWEN3,
     "deepseek_v3": _DEEPSEEK_V3,
     "deepseek_v32": _DEEPSEEK_V32,
+    "gpt_oss": _GPT_OSS,
     "simple_fsdp.llama3": _LLAMA3,
     "simple_fsdp.deepseek_v3": _DEEPSEEK_V3,
 }
 
 # torchtitan-npu's Python configs of June 2026 name other sizes than its TOML did. V3.2's 671B_debug_4_layers is left
-# out: its positions start again with each document, and its attention does not.
+# out: its positions go by each document, even across windows, and its attention does not.
 _SMALL_HEADS = {"q_lora_rank": 64, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
 NPU_FLAVOURS = {
     "deepseek_v3": {
@@ -146,11 +172,7 @@ NPU_FLAVOURS = {
 }
 
 
-def _gpt_oss(*sizes: int, experts: int) -> Flavour:
-    return _grouped("gpt_oss", *sizes, 64, 8, num_local_experts=experts)
-
-
-# From June 2026 on. No token then sees another document, and Qwen3's new weights are drawn otherwise.
+# From June 2026 on. No token then sees another document, and some new weights are drawn otherwise.
 _LATER = {
     "llama3": _LLAMA3
     | {
@@ -163,9 +185,8 @@ _LATER = {
     },
     "deepseek_v3": _DEEPSEEK_V3,
     "gpt_oss": {
-        "debugmodel": _gpt_oss(2048, 256, 2880, 4, experts=8),
-        "20b": _gpt_oss(201_088, 2880, 2880, 24, experts=32),
-        "120b": _gpt_oss(201_088, 2880, 2880, 36, experts=128),
+        name: replace(each, init_style="torchtitan_gpt_oss")
+        for name, each in (_GPT_OSS | {"debugmodel": _gpt_oss(2048, 256, 2880, 4, experts=8)}).items()
     },
 }
 LATER_FLAVOURS = {model: {name: _masked(each) for name, each in own.items()} for model, own in _LATER.items()}

@@ -25,7 +25,7 @@ _MAPPED: Table = {
     "model.hf_assets_path": into("model.tokenizer", str, "./tests/assets/tokenizer"),
     "model.tokenizer_path": into("model.tokenizer", str),
     "hf_transformers.model": into("model.source", str),
-    "model.converters": into("nothing", list[str], ()),
+    "model.converters": into("train.precision, lora", list[str], ()),
     "optimizer.name": into("optimizer", str, "AdamW"),
     "optimizer.lr": to("optimizer.lr", NonNegativeFloat, 8e-4),
     "optimizer.beta1": into("optimizer.betas", float, 0.9),
@@ -95,6 +95,9 @@ _OF_PYTHON_CONFIGS = table(
     {
         "version": into("the flavours and the windows, as torchtitan had them then", str),
         "model_spec.attn_backend": into("data.attend_across_documents", str),
+        "model_spec.lora.rank": into("lora.rank", _Count, 8),
+        "model_spec.lora.alpha": into("lora.alpha", PositiveFloat, 16.0),
+        "model_spec.lora.target_modules": into("lora.targets", list[str]),
         "training.num_tokens_per_microbatch_per_dp_rank": into("train.batch_size", _Count),
         "training.num_tokens_per_train_step": into("train.batch_size", _CountOrOpen, -1),
         "parallelism.num_pp_microbatches": into("train.batch_size", _Count, 1),
@@ -131,6 +134,7 @@ _GROUP = "optimizer.param_groups.0.optimizer_kwargs"
 _NEWER_NAMES = {
     "hf_assets_path": "model.hf_assets_path",
     "dump_folder": "job.dump_folder",
+    "hf_model": "hf_transformers.model",
     "model_spec.name": "model.name",
     "model_spec.flavor": "model.flavor",
     "model_spec.converters": "model.converters",

@@ -6,12 +6,24 @@ from typing import Any
 
 from anygauge.dialects.reading import Reading
 from anygauge.dialects.rules import OUR_FP8
-from anygauge.dialects.torchtitan.flavours import FLAVOURS, LATER_FLAVOURS, NPU_FLAVOURS, TRANSFORMERS_FLAVOURS, Flavour
+from anygauge.dialects.torchtitan.flavours import (
+    FLAVOURS,
+    LATER_FLAVOURS,
+    LATER_TRANSFORMERS_FLAVOURS,
+    NPU_FLAVOURS,
+    TRANSFORMERS_FLAVOURS,
+    Flavour,
+)
+from anygauge.dialects.torchtitan.lora import CONVERTER
 from anygauge.models.source import presets
 
 _FASTER_KERNELS = """npu_rms_norm npu_rope npu_permute npu_gmm npu_dsa npu_fusion_attention npu_expert_parallel
 npu_bypass_triton_codegen""".split()  # noqa: SIM905
-_FLOAT8 = ("quantize.linear.float8", "float8", "Float8LinearConverter", "Float8GroupedExpertsConverter")
+_FLOAT8 = (
+    *("quantize.linear.float8", "float8", "Float8LinearConverter", "Float8GroupedExpertsConverter"),
+    *("MXFP8LinearConverter", "MXFP8GroupedExpertsConverter"),
+)
+_BACKEND = "transformers_modeling_backend"
 _NOT_SIZES = ("architectures", "model_type", "bos_token_id", "eos_token_id", "max_position_embeddings")
 _UNSCALED_POSITIONS = 4096
 _BIAS_RATE = 1e-3
@@ -33,22 +45,50 @@ def read_model(reading: Reading) -> Flavour | None:
     flavour, config = None, dict[str, Any]()
     if reading.overridden("model.source"):
         reading.pass_over("model.source overrides it", "model.name", "model.flavor", "checkpoint.initial_load_path")
-    elif reading["model.name"] == "transformers_modeling_backend":
+    elif reading["model.name"] == _BACKEND:
         reading.require("hf_transformers.model")
         reading.settings["model.source"] = weights or reading["hf_transformers.model"]
-        config = dict(reading.choose("model.flavor", TRANSFORMERS_FLAVOURS) or {})
+        config = _backend_config(reading, bool(weights))
     elif flavour := _flavour(reading, bool(weights)):
         reading.settings["model.source"] = weights or flavour.preset
         always_scaled = reading["version"] == "2026-08"
         config = _config(flavour, always_scaled or reading["training.seq_len"] > _UNSCALED_POSITIONS, bool(weights))
+    if config.get("expert_bias") and reading.settings["model.source"] != "gpt":
+        reading.change("the routers' bias", "it is saved with the model, and other libraries route without it")
     if reading.native("model.init") == "random":
-        config["init_style"] = flavour.init_style if flavour else "torchtitan"
-        reading.change("new weights", "they have torchtitan's distributions, but not its random numbers")
+        usual = "torchtitan_transformers" if config.get("expert_bias") else "torchtitan"
+        config["init_style"] = flavour.init_style if flavour else usual
+        how = "they have torchtitan's distributions, but not its random numbers"
+        if flavour and flavour.preset == "gpt_oss":
+            how += (
+                ". Biases start at 0" if _is_later(reading) else ". Biases start at 0, and Q, K and V unscaled by depth"
+            )
+        reading.change("new weights", how)
     reading.settings["model.overrides"] = config | _predictors(reading)
     _read_converters(reading)
     _read_balancing(reading, flavour)
     _read_forcing(reading, flavour)
     return flavour
+
+
+def joins_attention(reading: Reading, flavour: Flavour | None) -> bool:
+    """Whether a token sees all of a micro-batch before it, though positions start again with each document."""
+    return not flavour.masks_documents if flavour else bool(reading["model.name"] == _BACKEND)
+
+
+def _backend_config(reading: Reading, is_loaded: bool) -> dict[str, Any]:
+    if reading["version"] not in (None, "2026-08"):
+        reading.refuse("model.name", "its Python configs are read only as of August 2026, with GrainDataLoader")
+    config = reading.choose(
+        "model.flavor", LATER_TRANSFORMERS_FLAVOURS if reading["version"] else TRANSFORMERS_FLAVOURS
+    )
+    if config and config.get("expert_bias") and is_loaded:
+        reading.refuse("model.flavor", "torchtitan gives its routers a bias, which only new weights can have here")
+    if reading["version"]:  # an override would stop every family that lacks these keys
+        reading.change(
+            "hf_transformers.model", "attention_bias and mlp_bias stay as it has them, and are not set to false"
+        )
+    return dict(config or {})
 
 
 def _is_later(reading: Reading) -> bool:
@@ -64,11 +104,14 @@ def _flavour(reading: Reading, is_loaded: bool) -> Flavour | None:
     if not (flavours and (flavour := reading.choose("model.flavor", flavours))):
         return None
     if reading["model_spec.attn_backend"]:
-        masks = reading.choose("model_spec.attn_backend", _MASKING | ({} if _is_later(reading) else {"sdpa": False}))
+        sdpa = {} if reading["version"] == "2026-06" else {"sdpa": False}
+        masks = reading.choose("model_spec.attn_backend", _MASKING | sdpa)
         flavour = replace(flavour, masks_documents=bool(masks))
     if _is_later(reading) and flavour.preset == "qwen3_moe" and not is_loaded:
         reading.change("model.flavor", "it is saved as a `gpt`, since Qwen3's routers have no bias to balance by")
         return replace(flavour, preset="gpt", config=flavour.config | _QWEN_AS_GPT)
+    if flavour.preset == "gpt_oss" and not (is_loaded or reading.overridden("train.balance_loss_weight")):
+        return replace(flavour, config=flavour.config | {"expert_bias": True})
     return flavour
 
 
@@ -106,6 +149,12 @@ def _predictors(reading: Reading) -> dict[str, int]:
         reading.pass_over("training.num_mtp_modules is 0", "training.mtp_loss_weight")
         return {}
     reading.settings["train.mtp_weight"] = reading["training.mtp_loss_weight"]
+    if reading["version"] == "2026-08":
+        how = "their loss is logged as mtp_loss, apart from loss"
+        reading.judge(
+            "training.num_mtp_modules", "changed", how + ". Each takes states before a norm" * (count > 1), count > 1
+        )
+        return {"num_nextn_predict_layers": count, "mtp_from_stream": True}
     reading.differ(
         "training.num_mtp_modules",
         "as in the published model, each has a final norm of its own and predicts only within the window. "
@@ -123,14 +172,14 @@ def _read_converters(reading: Reading) -> None:
         reading.refuse("override.imports", "no code is imported, and only torchtitan's own are known to be kernels")
     else:
         reading.pass_over("the kernels are our own", "override.imports")
-    if others := [name for name in reading["model.converters"] if name not in (*_FASTER_KERNELS, *_FLOAT8)]:
+    if others := [name for name in reading["model.converters"] if name not in (*_FASTER_KERNELS, *_FLOAT8, CONVERTER)]:
         reading.refuse(
             "model.converters",
-            f"{', '.join(others)}: of the converters, only quantize.linear.float8 and torchtitan-npu's are supported",
+            f"{', '.join(others)}: of the converters, only those for FP8 and LoRA, and torchtitan-npu's, are supported",
         )
     elif asks_for_fp8(reading):
         reading.change("model.converters", OUR_FP8)
-    else:
+    elif CONVERTER not in reading["model.converters"]:
         reading.pass_over("the kernels are our own", "model.converters")
 
 
@@ -146,11 +195,12 @@ def _read_forcing(reading: Reading, flavour: Flavour | None) -> None:
 
 
 def _read_balancing(reading: Reading, flavour: Flavour | None) -> None:
-    if flavour is None or not flavour.has_experts or flavour.preset == "gpt":
+    if flavour is None or not flavour.has_experts or flavour.config.get("expert_bias"):
         return
     lora = any(key.startswith("lora") for key in reading.around.overrides)
-    if _is_later(reading) and not flavour.is_deepseek and not reading.overridden("train.balance_loss_weight"):
-        why = "torchtitan balances its experts by a bias, which this model lacks here"
+    has_bias = flavour.preset == "gpt_oss" or (_is_later(reading) and not flavour.is_deepseek)
+    if has_bias and not reading.overridden("train.balance_loss_weight"):
+        why = "torchtitan balances its experts by a bias, which loaded weights lack here"
         reading.refuse("model.name", f"{why}. Set train.balance_loss_weight, to 0.001 for a loss in its place, or to 0")
     elif not flavour.is_deepseek:  # torchtitan gives Qwen3's routers a bias, and never moves it
         reading.settings["train.balance_loss_weight"] = 0.0

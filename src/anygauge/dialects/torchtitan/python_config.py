@@ -8,6 +8,7 @@ from typing import Any
 from anygauge.dialects.reading import find_rule, is_there
 from anygauge.dialects.rules import Renamed
 from anygauge.dialects.torchtitan.keys import KEYS
+from anygauge.dialects.torchtitan.lora import CONVERTER
 from anygauge.dialects.torchtitan.named_configs import NAMED, adamw, named_config
 from anygauge.dialects.torchtitan.python_file import Function, Imported, Interpreter, Unknown, module_file
 from anygauge.job.errors import InputError, did_you_mean, first_line
@@ -16,10 +17,17 @@ from anygauge.job.places import user_path
 _Keys = Iterator[tuple[str, Any]]
 _SHIPPED = re.compile(r"(?:torchtitan\.(?:models|experiments)\.)?(?:graph_trainer\.)?(\w+)(?:\.config_registry)?")
 _MODEL = re.compile(r"torchtitan\.(?:models|experiments\.(?:graph_trainer|torchft|ft))\.(\w+)\.model_registry")
+_BACKEND = re.compile(r"torchtitan\.experiments\.(transformers_modeling_backend)\.model_registry")
 _RECOMPUTATION = re.compile(r"activation[-_]checkpoint:[\w-]+")  # tyro's subcommand, which has no dashes before it
 _NPU_MODEL = re.compile(r"torchtitan_npu\.models\.(\w+)\.model_registry")
 _NPU_CLASSES = ("torchtitan_npu.config.configs.", "torchtitan_npu.patches.optimizer.swap_optimizer.")
-_TRAINERS = ("Trainer", "FaultTolerantTrainer", "GraphTrainer", f"{_NPU_CLASSES[0]}TrainerConfig")
+_TRAINERS = (
+    "Trainer",
+    "FaultTolerantTrainer",
+    "GraphTrainer",
+    "TransformersBackendConfig",
+    f"{_NPU_CLASSES[0]}TrainerConfig",
+)
 _CLASSES = {"loss", "tokenizer"}  # sections whose class is a key too
 _HUB_KEYS = {"path": "source", "name": "config", "split": "split", "revision": "revision"}
 _TOKENS = "training.num_tokens_per_microbatch_per_dp_rank"
@@ -169,15 +177,15 @@ class _Flattening:
         return Unknown(_kind(value)) if isinstance(value, Imported | Function) else value
 
     def _model(self, spec: Any) -> _Keys:
-        if not (
-            isinstance(spec, Imported) and (found := _MODEL.fullmatch(spec.name) or _NPU_MODEL.fullmatch(spec.name))
-        ):
-            name = spec.name if isinstance(spec, Imported) else _kind(spec)
+        name = spec.name if isinstance(spec, Imported) else _kind(spec)
+        if not (found := _MODEL.fullmatch(name) or _NPU_MODEL.fullmatch(name) or _BACKEND.fullmatch(name)):
             raise InputError(f"This config's model_spec comes from {name}. Only torchtitan's own models are supported.")
         yield "model_spec.name", found[1]
         for key, value in spec.fields.items():
             if key == "converters":
                 yield "model_spec.converters", [_kind(each) for each in value or ()]
+                for each in (each for each in value or () if _kind(each) == CONVERTER):
+                    yield from self._section("model_spec.lora", each)
             elif not _is_only_read(value, spec, key):
                 yield f"model_spec.{key}", self._plain(value)
 

@@ -8,6 +8,7 @@ from anygauge.models.families.family import Family
 from anygauge.models.families.gemma import Gemma2, Gemma3
 from anygauge.models.families.gemma4 import Gemma4, Gemma4Unified
 from anygauge.models.families.glm import Glm, Glm4, Glm4Moe
+from anygauge.models.families.glm5 import Glm5
 from anygauge.models.families.gpt_oss import GptOss
 from anygauge.models.families.gpt_variants import GptVariants
 from anygauge.models.families.granite import Granite, GraniteHybrid
@@ -49,6 +50,7 @@ FAMILIES: dict[str, type[Family]] = FIRST_FAMILIES | {
     "glm": Glm,
     "glm4": Glm4,
     "glm4_moe": Glm4Moe,
+    "glm_moe_dsa": Glm5,
     "gpt_oss": GptOss,
     "granite": Granite,
     "granitemoehybrid": GraniteHybrid,

@@ -73,14 +73,18 @@ class Runner:
             return self.inner(input_ids=input_ids, **arguments)
 
     def _output(self, pack: Pack, on: frozenset[Feature], dtype: torch.dtype) -> Any:
-        if "packing" not in on:  # padding on the right needs no mask
-            return self.run(pad_sequence(list(pack.tokens.split(list(pack.lengths))), True), dtype, use_cache=False)
-        return self._packed(pack, dtype)
+        if "packing" in on:
+            return self._packed(pack, dtype)
+        rows, given = _in_rows(pack.tokens, pack), {}  # padding on the right needs no mask
+        if pack.given_positions is not None and "position_ids" in inspect.signature(self.inner.forward).parameters:
+            # Without a mask, transformers would restart attention wherever they do.
+            given = {"position_ids": _in_rows(pack.given_positions, pack), "attention_mask": torch.ones_like(rows)}
+        return self.run(rows, dtype, False, use_cache=False, **given)
 
     def _packed(self, pack: Pack | KVCache, dtype: torch.dtype) -> Any:
-        row = pack.tokens[None]
+        row, positions = pack.tokens[None], pack.position_ids if isinstance(pack, Pack) else pack.positions
         # Without a mask, transformers would wait for the device to find the boundaries, which we know.
-        given = {"position_ids": pack.positions[None], "attention_mask": torch.ones_like(row, dtype=torch.bool)}
+        given = {"position_ids": positions[None], "attention_mask": torch.ones_like(row, dtype=torch.bool)}
         with attention.over(pack) as self.calls:
             return self.run(row, dtype, True, use_cache=False, **given)
 
@@ -92,6 +96,10 @@ class Runner:
                 self.inner.set_attn_implementation({self._text_key: name})
             if self._text._attn_implementation != name:
                 raise attention.Unpackable("its attention does not use transformers' attention interface")
+
+
+def _in_rows(values: Tensor, pack: Pack) -> Tensor:
+    return pad_sequence(list(values.split(list(pack.lengths))), True)
 
 
 def _places(pack: Pack, on: frozenset[Feature]) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anygauge.models.config import ModelConfig
 from anygauge.models.layers.context import Context
-from anygauge.models.layers.router import Router, Routing
+from anygauge.models.layers.router import Router, Routing, count_keys
 from anygauge.models.pack import upload
 from anygauge.parallel.mesh import Mesh
 
@@ -33,6 +33,9 @@ class CappedRouter(Router):
         experts, merits = in_order.chunk(2, 1)
         places = upload(context.whole.places[self.mesh.context.rank][own], x.device)
         dropped = self._beyond_capacity(experts.long(), merits, context)[places]
+        if context.loss_context is not None and context.loss_context.objective.bias_rate:  # as in Megatron
+            kept = count_keys(chosen, context.real[own, None] * ~dropped, self.routing.experts)
+            context.loss_context.record("load", self.layer, kept)
         if self.mesh.expert.size > 1:  # a row for no expert is not sent
             chosen = chosen.masked_fill(dropped, self.routing.experts)
         return chosen, weights.masked_fill(dropped, 0)

@@ -20,6 +20,7 @@ class IndexerConfig:
     head_size: int
     keys: int  # that each query keeps
     norm_eps: float = 1e-6
+    interleaved: bool = False  # the pairs that its RoPE rotates
 
 
 class Indexer(PlacedModule):
@@ -53,5 +54,5 @@ class Indexer(PlacedModule):
         keys, weights = linear(x.detach(), self.key_weight, None).to(torch.float32).split([size, heads], 1)
         gain, bias = self.norm_weight.float(), self.norm_bias.float()
         keys = layer_norm(keys, (size,), gain, bias, self.sizes.norm_eps).to(x.dtype)
-        q, keys = (rotate(each, cos, sin) for each in (q, keys[:, None]))
+        q, keys = (rotate(each, cos, sin, 0, self.sizes.interleaved) for each in (q, keys[:, None]))
         return Index(q, keys[:, 0], weights * (heads * size) ** -0.5)

@@ -4,8 +4,10 @@ A token's keys and values come from one short latent vector. Dense attention exp
 Sparse attention and generation fold the expansion into the queries and the output, and read the latents as they are.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import starmap, zip_longest
 
 import numpy as np
 import torch
@@ -58,6 +60,7 @@ class MLAConfig(SublayerConfig):
     dropout: float = 0.0  # of dense attention
 
     rebuilt_for = "down"
+    owns_indexer = True  # if it is sparse. Else it takes the keys that another layer selected
 
     @property
     def rotary_size(self) -> int:
@@ -80,7 +83,7 @@ class MLAConfig(SublayerConfig):
         return MLA(layer, self, config, mesh)
 
     def cache_values(self) -> int:
-        return self.rank + self.rotary_size + (self.indexer.head_size if self.indexer else 0)
+        return self.rank + self.rotary_size + (self.indexer.head_size if self.indexer and self.owns_indexer else 0)
 
     def active_weights(self, hidden: int) -> int:
         queries = self.heads * self.head_size
@@ -90,7 +93,7 @@ class MLAConfig(SublayerConfig):
 
     def mixing_flops(self, lengths: NDArray[np.float64]) -> float:
         index = self.indexer
-        scoring = 2 * index.heads * index.head_size * pairs_seen(lengths, None) if index else 0
+        scoring = 2 * index.heads * index.head_size * pairs_seen(lengths, None) if index and self.owns_indexer else 0
         return (
             6 * self.heads * (self.head_size + self.value_size) * pairs_seen(lengths, index.keys if index else None)
             + scoring
@@ -117,7 +120,9 @@ class MLAConfig(SublayerConfig):
 
     def _costs(self, setting: Setting) -> MLACosts:
         head = self.plain_size, self.rotary_size, self.value_size
-        return MLACosts(MLASizes(self.heads, self.query_rank, self.rank, *head, self.indexer), setting)
+        return MLACosts(
+            MLASizes(self.heads, self.query_rank, self.rank, *head, self.indexer, self.owns_indexer), setting
+        )
 
 
 class MLA(nn.Module):
@@ -139,7 +144,7 @@ class MLA(nn.Module):
         mixed = sizes.heads * sizes.value_size
         self.output = projection(mixed, {"o_proj": (config.hidden,)}, bias=sizes.output_bias, splits_input=True)
         self.indexer = None
-        if sizes.indexer and sizes.query_rank:
+        if sizes.indexer and sizes.query_rank and sizes.owns_indexer:
             self.indexer = Indexer(f"{name}.indexer", sizes.indexer, sizes.query_rank, config)
 
     def forward(self, x: Tensor, rebuild: Rebuild | None, context: Context) -> Tensor:
@@ -158,7 +163,7 @@ class MLA(nn.Module):
             return self.output(self._attend_to_cache(q, torch.cat((latent, rotary_key[:, 0]), 1), own, cache, context))
 
         # Where no example has more tokens than a query keeps, sparse attention is dense attention.
-        selects = bool(self.indexer and not self.stays_dense and max(context.whole.lengths) > self.indexer.sizes.keys)
+        selects = 0 < self._keys_kept < max(context.whole.lengths)
         teaches = self.indexer is not None and loss_context is not None and loss_context.objective.indexer != "frozen"
         if not (selects or teaches):
             return self.output(self._dense(q, latent, rotary_key, context))
@@ -168,7 +173,8 @@ class MLA(nn.Module):
             with torch.set_grad_enabled(teaches):
                 index = self.indexer(x, latent_query, *rope)
                 index = index._replace(keys=all_tokens(index.keys, context.order, self.mesh))
-            selected = select_keys(index, context.reach, self.indexer.sizes.keys) if selects else None
+        if selects:
+            (selected,) = self.selection(lambda: (select_keys(index, context.reach, self._keys_kept),), context)
         with torch.set_grad_enabled(torch.is_grad_enabled() and selects):
             keys = all_tokens(torch.cat((latent, rotary_key[:, 0]), 1), context.order, self.mesh)
             mixed, teachers = self._folded(q, keys, selected, selects, context.reach)
@@ -181,10 +187,20 @@ class MLA(nn.Module):
             losses.append(indexer_loss(own, teacher, context.reach.cut(rows), chosen, context.real[rows]))
         loss = torch.stack(losses).sum() / self.mesh.tensor.size
         loss_context.record("indexer_loss", self.layer, loss)
-        return with_loss(y, loss, loss_context.per_token)
+        return with_loss(y, loss, loss_context.objective.indexer_weight * loss_context.per_token)
 
     def normed_latent(self, latent: Tensor) -> Tensor:
         return self.kv_norm(latent)
+
+    def selection(self, select: Callable[[], tuple[Tensor, ...]], context: Context) -> tuple[Tensor, ...]:
+        """The keys of each query: for a pack, or for each sequence of a cache. `select` asks its own indexer."""
+        return select()
+
+    @property
+    def _keys_kept(self) -> int:
+        """By each query, or 0 if attention is dense."""
+        sizes = self.sizes
+        return sizes.indexer.keys if sizes.indexer and sizes.query_rank and not self.stays_dense else 0
 
     def cases(self) -> list[Case]:
         sizes, pairs = self.sizes, self.sizes.rotary_size // 2
@@ -193,9 +209,9 @@ class MLA(nn.Module):
         beside_queries = 0 if sizes.query_rank else down
         cases.append(RopeCase(self.heads, sizes.head_size, pairs, sizes.plain_size, sizes.interleaved, beside_queries))
         cases.append(RopeCase(1, sizes.rotary_size, pairs, 0, sizes.interleaved, down))
-        if self.indexer is not None:
+        if self.indexer is not None:  # a layer that borrows its keys has the same cases as the lender
             index = self.indexer.sizes
-            cases += [RopeCase(heads, index.head_size, pairs) for heads in (index.heads, 1)]
+            cases += [RopeCase(heads, index.head_size, pairs, 0, index.interleaved) for heads in (index.heads, 1)]
             sparse = SparseAttentionCase(self.heads, sizes.rank + sizes.rotary_size, sizes.rank, index.keys)
             cases += sparse, IndexerCase(index.heads, index.head_size, index.keys)
             if self.indexer.q_weight.requires_grad:
@@ -209,12 +225,16 @@ class MLA(nn.Module):
         keys, outputs = cache.of(f"{self.layer} latent", GrowingCache).extend(keys, cache), []
         if index:
             index = index._replace(keys=cache.of(f"{self.layer} index", GrowingCache).extend(index.keys, cache))
-        for sequence, (rows, length) in enumerate(zip(cache.rows, cache.lengths, strict=True)):
-            reach, selected = context.reach.cut(rows), None
-            if index and self.indexer:
-                own = Index(index.q[rows], index.keys[sequence, :length], index.weights[rows])
-                selected = select_keys(own, reach, self.indexer.sizes.keys)
-            mixed, _ = self._folded(q[rows], keys[sequence, :length], selected, True, reach)
+        sequences = [(rows, (number, slice(cache.lengths[number]))) for number, rows in enumerate(cache.rows)]
+
+        def select(rows: slice, held: tuple[int, slice]) -> Tensor:
+            assert index is not None
+            own = Index(index.q[rows], index.keys[held], index.weights[rows])
+            return select_keys(own, context.reach.cut(rows), self._keys_kept)
+
+        selected = self.selection(lambda: tuple(starmap(select, sequences)), context) if self._keys_kept else ()
+        for (rows, held), chosen in zip_longest(sequences, selected):
+            mixed, _ = self._folded(q[rows], keys[held], chosen, True, context.reach.cut(rows))
             assert mixed is not None
             outputs.append(mixed)
         return torch.cat(outputs)
@@ -256,6 +276,7 @@ def train_indexers(model: nn.Module, stage: str) -> None:
     if stage == "warmup":
         model.requires_grad_(False)
     for module in model.modules():
-        if isinstance(module, MLA) and module.indexer is not None:
-            module.indexer.requires_grad_(stage != "frozen")
+        if isinstance(module, Indexer):
+            module.requires_grad_(stage != "frozen")
+        if isinstance(module, MLA):
             module.stays_dense = stage == "warmup"

@@ -19,6 +19,7 @@ class MLASizes(NamedTuple):
     rotary_size: int
     value_size: int
     indexer: IndexerConfig | None
+    owns_indexer: bool
 
     @property
     def head_size(self) -> int:
@@ -29,7 +30,7 @@ class MLACosts:
     def __init__(self, sizes: MLASizes, setting: Setting) -> None:
         self._sizes, self._setting, self._heads = sizes, setting, sizes.heads // setting.layout.tensor
         self._latent, index = sizes.rank + sizes.rotary_size, sizes.indexer
-        self._teaches = index is not None and setting.indexer != "frozen"
+        self._teaches = index is not None and sizes.owns_indexer and setting.indexer != "frozen"
         self._selects = index is not None and setting.indexer != "warmup" and setting.longest > index.keys
         self._dense = DenseAttention(setting, self._heads, self._heads, sizes.head_size, sizes.value_size)
 
@@ -46,7 +47,7 @@ class MLACosts:
         first = (query_rank or queries) + self._latent
         early = max(setting.entering("down", first), size * queries + setting.gradient_of("q_up"))
         kept, passing = kept + core.kept, max(core.passing, early - core.kept)
-        if sizes.indexer is None or not (self._selects or self._teaches):
+        if sizes.indexer is None or not (sizes.owns_indexer and (self._selects or self._teaches)):
             return Footprint(kept, passing)
         own = self._indexer(sizes.indexer)
         if setting.indexer == "warmup":
@@ -59,6 +60,7 @@ class MLACosts:
         exchanges = [] if self._selects else self._dense.exchanges()
         if index is not None and (self._selects or self._teaches):
             latents, keys = ((layout.context_ranks - 1) * setting.size * x for x in (self._latent, index.head_size))
+            keys *= self._sizes.owns_indexer
             exchanges.append(Exchange("context", latents + keys, latents * self._selects + keys * self._teaches))
         if index is not None and self._teaches:
             seen = index.keys if self._selects else min(setting.longest, (setting.longest + MOST_QUERIES) / 2)
@@ -69,7 +71,7 @@ class MLACosts:
         sizes, setting, heads, latent = self._sizes, self._setting, self._heads, self._latent
         size, ranks = setting.size, setting.layout.context_ranks
         assert sizes.indexer is not None
-        kept: float = size * (heads * latent + latent * ranks) + 4 * sizes.indexer.keys
+        kept: float = size * (heads * latent + latent * ranks) + 4 * sizes.indexer.keys * sizes.owns_indexer
         triton = setting.kernels.triton  # whose backward pass needs the result and each head's log-sum
         folding = size * heads * sizes.rank + 4 * heads if triton else setting.input_of("kv_up", heads * sizes.rank)
         leaving = setting.input_of("output", heads * sizes.value_size)

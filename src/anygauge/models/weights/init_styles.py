@@ -4,14 +4,25 @@ import re
 from dataclasses import replace
 
 from anygauge.models.config import ModelConfig
+from anygauge.models.layers.pieces import ZEROS
 from anygauge.models.weights.random_weights import Truncated
 from anygauge.parallel.placement import Init
 
 _IN_LAYER = re.compile(r"\.(\d+)\..*\b(\w+)\.weight$")
+_OF_A_MIXTURE = re.compile(r"expert|\.gate\.")
 
 
 def styled_init(name: str, config: ModelConfig) -> Init:
     """In place of `shape.init`."""
+    if config.init_style == "torchtitan_transformers" and _OF_A_MIXTURE.search(name):
+        return config.init
+    if config.init_style == "torchtitan_gpt_oss" and name != f"{config.names.head}.weight":
+        layer = re.search(r"\.(\d+)\.", name)
+        return ZEROS if name.endswith(".bias") else _for_depth(config.init, int(layer[1]) + 1) if layer else config.init
+    return _usual_init(name, replace(config, init_style="torchtitan") if "torchtitan_" in config.init_style else config)
+
+
+def _usual_init(name: str, config: ModelConfig) -> Init:
     if in_layer := _IN_LAYER.search(name):
         index, style = int(in_layer[1]), config.init_style
         layer = (*config.layers, *config.predictors)[index]

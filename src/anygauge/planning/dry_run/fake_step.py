@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
 )
 
-from anygauge.data.datasets.windows import MockCorpus, Stretch, Windowing, Windows
+from anygauge.data.datasets.windows import MockCorpus, Restarts, Stretch, Windowing, Windows
 from anygauge.data.examples import Segment
 from anygauge.data.order import Indices
 from anygauge.data.packing import share_of
@@ -142,7 +142,7 @@ def _mock_batch(job: Job, spec: ModelSpec, engine: Engine, budget: int) -> Batch
     if answers := engine.loss.answers:
         examples, length = examples * answers.samples, length + answers.max_tokens
     corpus = MockCorpus("mock", "data.train", examples * length + 1, vocabulary)
-    windows = _MockExamples("mock", [Stretch(corpus, range(examples))], Windowing(length), True, vocabulary)
+    windows = _MockExamples("mock", [Stretch(corpus, range(examples))], Windowing(length), Restarts(), vocabulary)
     windows.kind = engine.loss.examples
     own = share_of(windows, np.arange(examples), Group(job.launch.groups))
     *earlier, last = engine.micro_batches(windows, own, budget, trains=True)

@@ -6,8 +6,9 @@ import numpy as np
 
 from anygauge.data.examples import Examples, Packable, Segment
 from anygauge.data.order import Indices
+from anygauge.models.objective import Objective
 from anygauge.models.pack import WEIGHT
-from anygauge.models.routing_groups import MEMBER, PART, START
+from anygauge.models.routing_groups import FOLD, MEMBER, PART, START
 
 
 def group_weights(dataset: Examples, step: Indices, size: int) -> dict[int, float]:
@@ -38,8 +39,8 @@ class WithWeights:
 class InGroups:
     """Each of its examples is a routing group: `size` of the given ones, which so stay in one micro-batch."""
 
-    def __init__(self, dataset: Packable, examples: Indices, size: int, parts: int) -> None:
-        self._dataset, self._parts = dataset, parts
+    def __init__(self, dataset: Packable, examples: Indices, size: int, objective: Objective) -> None:
+        self._dataset, self._parts, self._zigzag = dataset, objective.routing_parts, objective.routing_zigzag
         self._groups = [examples[start : start + size] for start in range(0, len(examples), size)]
         self.indices = np.arange(len(self._groups))
         self._lengths = np.add.reduceat(dataset.lengths(examples), self.indices * size)
@@ -51,7 +52,7 @@ class InGroups:
         marked = []
         for member, segments in enumerate(map(self._dataset.segments, self._groups[index])):
             *starts, length = np.cumsum([0, *(len(each.inputs) for each in segments)]).tolist()
-            common = {MEMBER: member, PART: -(-length // self._parts)}
+            common = {MEMBER: member, PART: -(-length // self._parts), FOLD: self._parts * self._zigzag}
             marked += [
                 each._replace(extras={**each.extras, **common, START: start})
                 for each, start in zip(segments, starts, strict=True)

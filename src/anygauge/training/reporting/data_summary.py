@@ -89,6 +89,7 @@ def _window_facts(data: DataSection, train: Windows, counts: str) -> Facts:
     kind = "block" if train.cut.blocks else "window"
     attention = "across them" if data.attend_across_documents else "within them"
     attention = f"in spans of {data.attention_span:,} tokens" if data.attention_span else attention
+    attention += {None: "", True: "; positions restart with each", False: "; positions run on"}[data.reset_positions]
     return [
         (f"{kind.title()}s", f"{counts}, of {train.longest:,} tokens"),
         ("Tokens", f"{train.tokens:,} an epoch; {left_over:,} are left over after the last {kind}"),

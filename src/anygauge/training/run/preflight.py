@@ -83,7 +83,7 @@ def check(
     layout = choose_layout(job.parallel, ranks, spec.config, job.data.seq_len)
     inputs = gather_inputs(job, reporter, spec, earlier, world)
     task = Task.of(job, metrics, spec, inputs.template, inputs.datasets.all[1:]) if metrics else None
-    optimizer.check(inputs.model)
+    optimizer.check(inputs.model, job.optimizer)
     rewards = find_rewards(job.grpo, request.code, [each for each in inputs.datasets.all if isinstance(each, Prompts)])
     if inputs.companion:
         inputs.companion.stages(Mesh.of(layout))

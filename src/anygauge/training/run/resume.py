@@ -59,6 +59,19 @@ _COMPARED_BY_RESULT = (
     "train.examples",
     "train.epochs",
 )
+_LATER_READINGS = (
+    "train.loss_group_size",
+    "train.routing_group_size",
+    "train.routing_parts",
+    "train.routing_zigzag",
+    "train.mindspeed_seq_aux_weight",
+    "train.indexer_loss_weight",
+    "data.add_eos",
+    "data.attention_span",
+    "data.reset_positions",
+    "data.drop_last",
+    "data.fill_last",
+)
 OR_ITS_TOKENS = "or this release makes other tokens of it than the one that began the run"
 _WAYS_OUT = "choose another output, or add --overwrite to start again"
 
@@ -103,9 +116,9 @@ def with_recorded_choices(job: Job, earlier: Record) -> Job:
 
 def _without_later_readings(job: Job, earlier: Job) -> None:
     """The first release read another trainer's job without these."""
-    for key in ("loss_group_size", "routing_group_size", "routing_parts", "mindspeed_seq_aux_weight"):
-        setattr(job.train, key, getattr(earlier.train, key))
-    job.data.attention_span, job.data.drop_last = earlier.data.attention_span, earlier.data.drop_last
+    for section, _, key in (each.partition(".") for each in _LATER_READINGS):
+        setattr(getattr(job, section), key, getattr(getattr(earlier, section), key))
+    job.data.thinking = earlier.data.thinking if job.data.thinking == "mixed" else job.data.thinking
     for key in {"latent_norm_eps", "mtp_from_stream"} - earlier.model.overrides.keys():
         job.model.overrides.pop(key, None)
     config = job.model.overrides

@@ -88,7 +88,11 @@ class TransformerGguf(Architecture):
         }
 
     def mixture_lacks(self, mixture: MoEConfig) -> dict[str, bool]:
-        return {"dense layers": bool(self.all_of(MLPConfig)), "norm_topk_prob off": not mixture.routing.normalised}
+        return {
+            "dense layers": bool(self.all_of(MLPConfig)),
+            "norm_topk_prob off": not mixture.routing.normalised,
+            "expert_bias": mixture.routing.has_bias,
+        }
 
     def warnings(self) -> Iterator[str]:
         if self.window == (length := self.context_length()) != self.config.max_positions:
