@@ -212,6 +212,22 @@ def test_a_larger_pack_holds_the_same_rows_and_gives_the_same_step(make_job, wri
     assert [value for _, value in one] == pytest.approx([value for _, value in other], rel=1e-4)
 
 
+def test_padded_packs_count_their_padding_and_can_be_evaluated_as_rows(make_job, written):
+    keys = f"data.train={written(ROWS)}", "data.mode=packs", "data.seq_len=100", "data.pad_packs_to=128"
+    train = inputs_of(job := make_job(*keys, "data.val_size=2", "train.steps=1")).datasets.train
+    assert train.tokens == 128 * len(train) == sum(len(train[index][0]) for index in range(len(train)))
+    run = anygauge.train(job, quiet=True).output
+    as_rows = f"data.val={job.data.train}", "data.mode=rows", "data.seq_len=256"
+    assert support.command("eval", run, *as_rows).exit_code == 0
+    with pytest.raises(InputError, match="at least a pack's 200 tokens"):
+        make_job(*keys, "data.pack_factor=2")
+
+
+def test_keys_of_running_text_are_not_ignored_in_silence(model_folder, written):
+    keys = f"model.source={model_folder()}", f"data.train={written(ROWS)}", "data.add_eos=false"
+    assert "data.add_eos is for running text" in " ".join(support.command("prepare", *keys).output.split())
+
+
 def test_joined_documents_are_shifted_first_and_cut_as_torchtitan_cuts_them(make_job, tmp_path):
     rng = random.Random(0)
     shards = [[[rng.randrange(300) for _ in range(rng.choice([1, 2, 5, 6, 7, 30]))] for _ in range(12)] for _ in "ab"]

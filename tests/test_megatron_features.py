@@ -299,14 +299,33 @@ def test_the_rows_of_a_neat_pack_stay_apart(model_folder, tmp_path):
 
 
 def test_the_rows_of_any_other_pack_end_at_eos(model_folder, tmp_path):
-    eos = inputs_of(tuning(model_folder, prepared(tmp_path / "b", input_ids=[[5, 6]], labels=[[SKIP, 6]]))).template
-    ids, labels = [5, 6, eos := eos.tokenizer.eos_id, 8, eos, eos, eos], [SKIP, 6, eos, SKIP, eos, SKIP, SKIP]
+    one_row = prepared(tmp_path / "b", input_ids=[[5, 6]], labels=[[SKIP, 6]])
+    eos = inputs_of(tuning(model_folder, one_row)).template.tokenizer.eos_id
+    ids, labels = [5, 6, eos, 8, eos, eos, eos], [SKIP, 6, eos, SKIP, eos, SKIP, SKIP]
     prefix = prepared(tmp_path / "a", input_ids=[ids], labels=[labels], attention_mask=[[1] * 7])
     (rows,) = sequences(tuning(model_folder, prefix, "--reset-attention-mask"))
     assert rows == [([5, 6, eos], [6, eos, -1]), ([8, eos], [eos, -1]), ([eos, eos], [-1, -1])]
-    prefix = prepared(tmp_path / "c", input_ids=[ids], labels=[[SKIP, *ids[1:]]], attention_mask=[[1] * 7])
-    with pytest.raises(InputError, match="EOS ends no row"):
+    prefix = prepared(tmp_path / "c", input_ids=[ids], labels=[[SKIP, *ids[1:-1], SKIP]], attention_mask=[[1] * 7])
+    with pytest.raises(InputError, match="EOS does not end a row"):
         sequences(tuning(model_folder, prefix, "--reset-attention-mask"))
+
+
+def test_prepared_rows_that_are_no_packs_are_packed_and_stay_whole(make_job, tmp_path):
+    ids = [[5, 2, 7, 8, 2], [5, 6, 2, 7, 8, 2]]
+    labels, masks = [[SKIP] * (len(each) - 2) + each[-2:] for each in ids], [[1] * len(each) for each in ids]
+    prefix = prepared(tmp_path / "a", input_ids=ids, labels=labels, attention_mask=masks)
+    keys = f"data.train={prefix}_packed_input_ids_document", "data.mode=packs", "data.attend_across_documents=false"
+    assert [[inputs for inputs, _ in each] for each in sequences(make_job(*keys))] == [ids[::-1]]
+
+
+def test_a_run_on_raw_text_that_the_first_release_began_keeps_its_documents(model_folder, tmp_path):
+    rows = support.write_rows(tmp_path / "rows.jsonl", [{"text": "red green"}] * 40)
+    line = f"{LLAMA} --load {model_folder()} --data-path {rows} --split 100,0,0 --reset-attention-mask --eod-mask-loss"
+    line, base = f"{line} --save {tmp_path}/run launch.device=cpu", BASE.replace("--mock-data", "")
+    anygauge.train(flags(f"{line} --train-iters 1", base), quiet=True)  # it did not read the handler
+    as_the_first_release_wrote_it(tmp_path / "run")
+    anygauge.train(flags(f"{line} --train-iters 2 --handler-name GeneralPretrainHandler", base), quiet=True)
+    assert [step for step, _ in support.series(tmp_path / "run")] == [1, 2]
 
 
 def test_a_file_of_rows_is_packed_whole_and_padded(model_folder, tmp_path):

@@ -165,7 +165,7 @@ def test_muon_can_take_the_table_of_positions(make_job, tmp_path, ranks, layout)
         return [tensor] if "embed_positions" in name else matrices_of(name, tensor, "gpt")
 
     assert_updates([on_ranks(ranks, train_and_record, job)], tmp_path / "run", split)
-    with pytest.raises(InputError, match="no table of positions"):
+    with pytest.raises(InputError, match="No table of positions"):
         anygauge.train(make_job(*MUON, "optimizer.muon_positions=true", output="other"))
 
 

@@ -82,7 +82,7 @@ def test_the_indexers_weight_scales_only_their_gradients(model_folder):
     assert_near(
         gradients[1], {name: each * (0.01 if ".indexer." in name else 1) for name, each in gradients[0].items()}
     )
-    with pytest.raises(InputError, match="no indexer"):
+    with pytest.raises(InputError, match="no indexer learns"):
         load_ours(model_folder("llama"), train={"indexer_loss_weight": 0.5})
 
 

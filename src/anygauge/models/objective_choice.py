@@ -46,8 +46,9 @@ def choose_objective(train: TrainSection, family: Family, pretrained: bool, lora
     if warms_up and (lora or not has_indexer):
         problem = "LoRA leaves the indexer frozen" if has_indexer else "this model has no indexer"
         raise InputError(f"train.indexer=warmup can't apply: {problem}. Leave it out.")
-    if train.indexer_loss_weight != 1 and not has_indexer:
-        raise InputError("train.indexer_loss_weight can't apply: this model has no indexer. Leave it out.")
+    indexer = train.indexer if has_indexer and not lora else "frozen"
+    if train.indexer_loss_weight != 1 and indexer == "frozen":
+        raise InputError("train.indexer_loss_weight can't apply: no indexer learns in this job. Set it to 1.")
 
     by_default = (
         _USUAL_BALANCING if routings and not (pretrained or lora or warms_up or train.sinkhorn_routing) else 0.0
@@ -55,7 +56,6 @@ def choose_objective(train: TrainSection, family: Family, pretrained: bool, lora
     rate, weight = train.balance_bias_rate, train.balance_loss_weight
     rate = by_default * has_bias if rate is None else rate
     weight = by_default * (not has_bias) if weight is None else weight
-    indexer = train.indexer if has_indexer and not lora else "frozen"
     return Objective(
         bias_rate=rate,
         balance_weight=weight,

@@ -45,8 +45,8 @@ class Muon(Optimizer):
 
     @classmethod
     def check(cls, whole: LanguageModel, settings: OptimizerSection) -> None:
-        if settings.muon_positions and not _position_tables(whole):
-            raise InputError("This model has no table of positions in our code. Leave out optimizer.muon_positions.")
+        if settings.muon_positions and not any(next(matrices_in(each), None) for each in _position_tables(whole)):
+            raise InputError("No table of positions trains in our code here. Set optimizer.muon_positions=false.")
         if not any(next(matrices_in(layer), None) for layer in whole.units):
             raise InputError("Muon is for the layers' matrices, and this job trains none. Set optimizer.kind=adamw.")
 

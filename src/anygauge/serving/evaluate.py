@@ -197,6 +197,8 @@ def _job(name: str, record: Record | None, changed: dict[str, Any]) -> Job:
     fresh |= {"train.best_metric": "loss"}
     if "data.val" in changed:
         fresh |= {"data.val_size": 0, "data.test": None, "data.test_size": 0, "data.max_rows": None}
+    if changed.keys() & {"data.mode", "data.seq_len"}:
+        fresh["data.pad_packs_to"] = None
     data = values["data"] | {key.removeprefix("data."): value for key, value in changed.items()}
     if data.get("val") is None and not any(map(data.get, ("val_size", "test", "test_size"))):
         build_command_job(values, {key: changed[key] for key in changed.keys() - {"train.metrics"}}, "eval", _KEYS)

@@ -174,7 +174,10 @@ class Reader:
             return _OF_A_KIND[kind](rows)
         if self.data.mode != "packs":
             return rows
-        return Packs(rows, self.data, self.template().pad_id if self.data.pad_packs_to else 0)
+        pad_id = self.template().pad_id if self.data.pad_packs_to else 0
+        if pad_id >= self.vocabulary:
+            raise InputError(f"The pad token is beyond the model's {self.vocabulary:,}. Leave out data.pad_packs_to.")
+        return Packs(rows, self.data, pad_id)
 
     def _rows(self, reading: FileReading) -> TokenFile:
         if holds_rows(reading.path, self.data.mode):

@@ -42,11 +42,11 @@ def read_prepared(index: Path, data: DataSection, max_rows: int | None, eos_id: 
         IndexedFile(index.with_name(index.name.removesuffix(_ending(fields[0])) + _ending(each))) for each in fields
     ]
     hashes = content_hashes(path for file in files for path in (file.index, file.tokens_file))
-    apart = data.mode == "packs" and not data.attend_across_documents
-    end = eos_id() if apart and np.all(next(_documents(files[2]), 0) == 1) else None
+    is_plain = data.mode == "packs" and _holds_plain_packs(*files[1:])
+    end = eos_id() if is_plain and not data.attend_across_documents else None
 
     def write(folder: Path) -> None:
-        tally = Tally(formats=[PREPARED])
+        tally = Tally(formats=[PREPARED], holds_packs=is_plain)
         write_examples(folder, index, _examples(files, data, max_rows, end, tally), tally, data)
 
     return cached(
@@ -64,6 +64,12 @@ def _ending(field: str) -> str:
 def _documents(file: IndexedFile) -> Iterator[_Ids]:
     bounds = itertools.pairwise(itertools.chain(file.document_starts(0, file.tokens), [file.tokens]))
     return (file.read(start, stop) for start, stop in bounds if start < stop)
+
+
+def _holds_plain_packs(labels: IndexedFile, mask: IndexedFile) -> bool:
+    """Those of --pack without --neat-pack have one length, end in padding, and don't number their rows."""
+    first, numbers = (next(_documents(each), np.zeros(1)) for each in (labels, mask))
+    return bool(labels.tokens == labels.documents * len(first) and first[-1] == _IGNORED and (numbers == 1).all())
 
 
 def _examples(
@@ -91,9 +97,10 @@ def _starts(pack: tuple[_Ids, ...], end: int | None, where: str) -> list[int]:
     if end is None:
         return list(np.flatnonzero(np.diff(mask)) + 1)
     starts, trained = np.flatnonzero(ids[:-1] == end) + 1, labels != _IGNORED
-    if trained[starts].any():
-        raise InputError(f"{where}: a token after EOS trains, so EOS ends no row. Prepare the files with --neat-pack.")
-    return list(starts[starts <= np.flatnonzero(trained).max(initial=0) + 1])  # EOS may be the padding too
+    starts = starts[starts <= np.flatnonzero(trained).max(initial=0) + 1]  # EOS may be the padding too
+    if trained[starts].any() or not all(each.any() for each in np.split(trained, starts)[:-1]):
+        raise InputError(f"{where}: in this template, EOS does not end a row. Prepare the files with --neat-pack.")
+    return list(starts)
 
 
 def _row(ids: _Ids, labels: _Ids, limit: int | None, tally: Tally, where: str) -> Example:

@@ -39,7 +39,8 @@ class JoinedDocuments(Windows):
     @property
     def longest_sequence(self) -> int:
         span, resets = self._restarts.span, self._restarts.reset_positions
-        return min(self.longest, self.longest if resets is False else max(span or 0, self.cut.context))
+        limits = {True: self.cut.context, False: self.longest, None: span or self.cut.context}
+        return min(self.longest, limits[resets])
 
     def trained_tokens(self, indices: Indices) -> int:
         return int(self.lengths(indices).sum())

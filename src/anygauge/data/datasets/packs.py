@@ -62,7 +62,7 @@ class Packs(Rows):
         of_rows = np.diff(np.append(0, rows.lengths(self._members).cumsum())[self._bounds])
         self.all_lengths = np.maximum(of_rows, data.pad_packs_to or 0)
         self._padding = self.all_lengths - of_rows
-        self.longest = int(self.all_lengths.max(initial=0))
+        self.longest, self.tokens = int(self.all_lengths.max(initial=0)), int(self.all_lengths.sum())
 
     @property
     def longest_sequence(self) -> int:
@@ -96,9 +96,12 @@ class Packs(Rows):
             yield from (choice[pack] for pack in knapsacks(self.rows.lengths(choice).tolist(), room))
 
     def _as_prepared(self, rows: Indices, source: int) -> list[Indices]:
-        """The packs that MindSpeed's files already hold, if all fit."""
+        """The packs that MindSpeed's files already hold, if they have any and all fit."""
         files = self.sources[source]
-        if not len(rows) or not all(file.tally.formats == [PREPARED] for file in files):
+        tallies = (file.tally for file in files)
+        if not len(rows) or not all(
+            each.holds_packs or (each.formats == [PREPARED] and each.split) for each in tallies
+        ):
             return []
         later = np.concatenate([self._starts[self.files.index(file)] + file.continuations() for file in files])
         firsts = np.flatnonzero(~np.isin(self.selection[rows], later))

@@ -51,6 +51,7 @@ class Tally(Found):
     digest: str = ""
     columns: list[str] = field(default_factory=list)  # that any of its prompts has
     drops_long_rows: bool = False
+    holds_packs: bool = False  # each of its rows is one already
 
 
 class TokenFile:

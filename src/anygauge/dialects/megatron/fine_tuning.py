@@ -155,12 +155,10 @@ def _packs(reading: Reading, raw: bool) -> None:
         elif not resets:
             reading.differ("neat_pack", "MindSpeed stops without reset_attention_mask. Here the rows attend apart")
         elif reading["micro_batch_size"] > 1:
-            reading.differ(
-                "reset_attention_mask", "in a micro-batch, MindSpeed joins the rows after several pad tokens"
-            )
+            reading.differ("reset_attention_mask", "in a micro-batch, MindSpeed joins the rows after several pads")
     if raw and (neat or reading["pack"]):
         settings["data.mode"], length = "packs", reading["seq_length"]
-        if length and not reading.overridden("data.seq_len", "data.mode"):  # MindSpeed keeps one place for padding
+        if length and not reading.overridden("data.mode"):  # MindSpeed keeps one place for padding
             settings |= {"data.seq_len": length - 1, "data.pad_packs_to": length}
 
 

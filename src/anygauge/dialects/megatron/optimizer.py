@@ -106,7 +106,7 @@ def _compare_matrices(reading: Reading) -> None:
     if is_gated or any(reading[key] for key in _OF_OTHER_MATRICES):
         reading.differ("optimizer", "gate and up are orthogonalised apart, as is each part of any other fused matrix")
     if has_position_table(reading) and reading.native("model.source") == "gpt":
-        reading.settings["optimizer.muon_positions"] = True
+        reading.settings["optimizer.muon_positions"] = not reading["lora_target_modules"]
     elif has_position_table(reading):
         reading.differ("position_embedding_type", "a table of positions takes AdamW, without optimizer.muon_positions")
     if reading["muon_tp_mode"] == "blockwise" and reading["tensor_model_parallel_size"] > 1:

@@ -22,9 +22,7 @@ def translate(reading: Reading, pool: str | None) -> None:
         return
     size = 1 if pool == "example" or reading.native("launch.groups") not in (None, 1) else examples
     zigzag = bool(by_rank) and _zigzags(reading)
-    parts, is_same = (
-        (2 * reading["context_parallel_size"], True) if zigzag else _parts(reading) if by_rank else (1, True)
-    )
+    parts, is_same = _parts(reading) if by_rank else (1, True)
     is_needed = size > 1 or parts > 1 or settings.get("data.attend_across_documents") is False
     if is_needed and settings.get("train.method") != "dpo":
         settings |= {"train.routing_group_size": size, "train.routing_parts": parts, "train.routing_zigzag": zigzag}
@@ -41,12 +39,14 @@ def _lacks_padding(reading: Reading) -> bool:
 
 
 def _parts(reading: Reading) -> tuple[int, bool]:
-    """Into how many stretches the ranks cut an example, and whether each rank has one of them."""
+    """Into how many stretches the ranks cut an example, and whether each rank has one, or a zigzag's two."""
     context, tensor = reading["context_parallel_size"], _tensor_ranks(reading)
     if context * tensor == 1:
         return 1, True
     if _lacks_padding(reading) or (reading["seq_length"] or 1) % (context * tensor):
         return 1, False
+    if _zigzags(reading):
+        return 2 * context, True
     # A ring's rank has an early and a late chunk, of each document if those are apart. Tensor ranks cut between them.
     is_one = not _has_ring(reading) or (tensor % 2 == 0 and not reading["reset_attention_mask"])
     return (context * tensor, True) if is_one else (1, False)

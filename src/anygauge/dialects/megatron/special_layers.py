@@ -190,6 +190,6 @@ def translate_indexer_loss(reading: Reading) -> None:
         reading.settings["train.indexer"] = "frozen"
     elif not on_selected and (reading["seq_length"] or 0) > reading["index_topk"]:
         reading.refuse("dsa_indexer_use_sparse_loss", "the indexer learns only from the selected keys. Set it")
-    else:
+    elif not reading["lora_target_modules"]:
         reading.settings["train.indexer_loss_weight"] = reading[key]
     return None

@@ -19,6 +19,8 @@ from anygauge.job.data_keys import DataSection
 from anygauge.training.reporting.reporter import Facts, MarkedText, Reporter
 from anygauge.training.run.inputs import Inputs
 
+_OF_RUNNING_TEXT = ("add_eos", "attention_span", "reset_positions")
+
 
 def report_data(inputs: Inputs, examples: int, reporter: Reporter) -> None:
     datasets, train, template = inputs.datasets, inputs.datasets.train, inputs.template
@@ -42,6 +44,9 @@ def report_data(inputs: Inputs, examples: int, reporter: Reporter) -> None:
         for index in range(min(examples, len(train))):
             reporter.example(_marked_text(train, index, template.tokenizer))
     warn_of_lost_rows(datasets.all, reporter)
+    for key in _OF_RUNNING_TEXT if isinstance(train, Rows) else ():
+        if getattr(inputs.job.data, key) != DataSection.model_fields[key].default:
+            reporter.warn(f"data.{key} is for running text, and has no effect on rows.")
     if unread := datasets.passed_over:
         names = ", ".join(path.name for path in unread[:5]) + (", ..." if len(unread) > 5 else "")
         reporter.warn(f"Not read, as subfolders or as other kinds of file: {names}. A glob with ** reaches subfolders.")

@@ -118,6 +118,9 @@ def _without_later_readings(job: Job, earlier: Job) -> None:
     """The first release read another trainer's job without these."""
     for section, _, key in (each.partition(".") for each in _LATER_READINGS):
         setattr(getattr(job, section), key, getattr(getattr(earlier, section), key))
+    if (earlier.data.mode, job.data.mode) == ("auto", "windows"):  # MindSpeed's raw text
+        for key in ("mode", "attend_across_documents", "predict_across_documents"):
+            setattr(job.data, key, getattr(earlier.data, key))
     job.data.thinking = earlier.data.thinking if job.data.thinking == "mixed" else job.data.thinking
     for key in {"latent_norm_eps", "mtp_from_stream"} - earlier.model.overrides.keys():
         job.model.overrides.pop(key, None)
