@@ -165,8 +165,9 @@ def test_muon_can_take_the_table_of_positions(make_job, tmp_path, ranks, layout)
         return [tensor] if "embed_positions" in name else matrices_of(name, tensor, "gpt")
 
     assert_updates([on_ranks(ranks, train_and_record, job)], tmp_path / "run", split)
-    with pytest.raises(InputError, match="No table of positions"):
-        anygauge.train(make_job(*MUON, "optimizer.muon_positions=true", output="other"))
+    for command in (anygauge.plan, anygauge.train):
+        with pytest.raises(InputError, match="No table of positions"):
+            command(make_job(*MUON, "optimizer.muon_positions=true", output="other"))
 
 
 def test_the_predicted_peak_meets_muons(model_folder):

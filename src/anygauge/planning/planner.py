@@ -16,6 +16,7 @@ from anygauge.memory.workload import SettledWorkload
 from anygauge.models.low_precision import describe_base
 from anygauge.models.weights.files import MODEL_FILES
 from anygauge.models.weights.starting import StartingWeights
+from anygauge.optim import OPTIMIZERS
 from anygauge.parallel.layout import DIMENSIONS, choose_layout
 from anygauge.parallel.mesh import Mesh
 from anygauge.planning import remedies, search
@@ -46,6 +47,7 @@ class Planner:
         check_sizes(job)
         self._reporter, site = reporter, find_site(job, hardware)
         self.forecast = self._forecast(job, site.profile, site.precision, site.nodes, site.procs)
+        OPTIMIZERS[job.optimizer.kind].check(self.forecast.inventories.whole, job.optimizer)
         self.warnings = ignored_settings(job.parallel, self.forecast.inventories.whole.supports)
         self.warnings += too_short(job, self.forecast.data.steps)
         unchecked = [*self.forecast.data.unchecked, *self._check_weights()]
