@@ -24,9 +24,7 @@ class RoutingGroups(NamedTuple):
         if START not in whole.by_segment:
             return cls(whole.segments, whole.segments, whole.positions)
         filler = 0, len(whole.lengths) - len(whole.examples)
-        marks = np.pad([whole.by_segment[key] for key in (START, MEMBER, PART, FOLD)], ((0, 0), filler)).astype(
-            np.int64
-        )
+        marks = [np.pad(whole.by_segment[key], filler).astype(np.int64) for key in (START, MEMBER, PART, FOLD)]
         start, member = marks[:2]
         groups = np.cumsum((start == 0) & (member == 0)) - 1
         members = np.bincount(groups, start == 0).astype(np.int64)[groups]

@@ -86,9 +86,10 @@ def _examples(
         if data.mode == "pairs":
             yield number, [_pair(row, data.seq_len)]
             continue
-        starts, fits = _starts(row, end, where) if data.mode == "packs" else [], len(row[0]) <= data.seq_len
+        starts = _starts(row, end, where) if data.mode == "packs" else []
+        limit = data.seq_len if len(row[0]) > data.seq_len else None
         parts = zip(np.split(row[0], starts), np.split(row[1], starts), strict=True)
-        yield number, [_row(ids, labels, None if fits else data.seq_len, tally, where) for ids, labels in parts]
+        yield number, [_row(ids, labels, limit, tally, where) for ids, labels in parts]
 
 
 def _starts(pack: tuple[_Ids, ...], end: int | None, where: str) -> list[int]:

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from anygauge.dialects.megatron import routing_groups
-from anygauge.dialects.megatron.fine_tuning import has_its_padding, takes_rows
+from anygauge.dialects.megatron.fine_tuning import lacks_padding
 from anygauge.dialects.megatron.layer_patterns import listed
 from anygauge.dialects.megatron.rotary import has_position_table
 from anygauge.dialects.reading import Reading
@@ -94,7 +94,7 @@ def translate_balancing(reading: Reading) -> None:
     _translate_seq_aux(reading)
     reading.settings["train.sinkhorn_routing"] = reading["moe_router_load_balancing_type"] == "sinkhorn"
     routing_groups.translate(reading, pool if weight else None)
-    if takes_rows(reading) and not has_its_padding(reading):
+    if lacks_padding(reading):
         for key in _counting_padding(reading, bool(weight or reading.settings.get("train.mindspeed_seq_aux_weight"))):
             reading.differ(key, "it goes by the step's real tokens, where each micro-batch's counted with its padding")
     return None

@@ -82,12 +82,14 @@ def is_raw(source: Any) -> bool:
     return is_data_file(PurePath(source)) or (is_there(source) and user_path(source).is_dir())
 
 
-def has_its_padding(reading: Reading) -> bool:
-    """Whether each example is a padded pack, and so has all the tokens that MindSpeed's micro-batch has."""
+def lacks_padding(reading: Reading) -> bool:
+    """Whether MindSpeed's micro-batch has pad tokens that ours has not. Of rows, only a padded pack has them all."""
+    if not takes_rows(reading):
+        return False
     is_packed = (reading["pack"] or reading["neat_pack"]) and not reading["sft"]
     is_ring = reading["context_parallel_size"] > 1 and reading["context_parallel_algo"] in (None, "megatron_cp_algo")
     pads_rows = is_ring and reading["reset_attention_mask"] and reading["attention_mask_type"] != "general"
-    return bool(is_packed and reading.settings["train.method"] == "sft" and not pads_rows)
+    return bool(not is_packed or reading.settings["train.method"] != "sft" or pads_rows)
 
 
 def average_micro_batches(reading: Reading) -> None:

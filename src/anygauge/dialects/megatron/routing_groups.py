@@ -2,7 +2,7 @@
 
 import math
 
-from anygauge.dialects.megatron.fine_tuning import has_its_padding, takes_rows
+from anygauge.dialects.megatron.fine_tuning import lacks_padding
 from anygauge.dialects.reading import Reading
 
 
@@ -29,13 +29,9 @@ def translate(reading: Reading, pool: str | None) -> None:
     if pool == "step" or (pool == "micro-batch" and size != examples):
         reading.differ("moe_aux_loss_coeff", f"the load is balanced over {size} of the examples, not over each {pool}")
     for key in by_rank:
-        is_padded = _lacks_padding(reading) and (key != "fix_router" or examples > 1)
+        is_padded = lacks_padding(reading) and (key != "fix_router" or examples > 1)
         if is_padded or size != examples or not (is_same or (key == "fix_router" and _turns_fit(reading))):
             reading.differ(key, "it takes other tokens together than each of the original's ranks did")
-
-
-def _lacks_padding(reading: Reading) -> bool:
-    return takes_rows(reading) and not has_its_padding(reading)
 
 
 def _parts(reading: Reading) -> tuple[int, bool]:
@@ -43,7 +39,7 @@ def _parts(reading: Reading) -> tuple[int, bool]:
     context, tensor = reading["context_parallel_size"], _tensor_ranks(reading)
     if context * tensor == 1:
         return 1, True
-    if _lacks_padding(reading) or (reading["seq_length"] or 1) % (context * tensor):
+    if lacks_padding(reading) or (reading["seq_length"] or 1) % (context * tensor):
         return 1, False
     if _zigzags(reading):
         return 2 * context, True
@@ -58,7 +54,7 @@ def _zigzags(reading: Reading) -> bool:
     divides = (reading["seq_length"] or 1) % (2 * reading["context_parallel_size"]) == 0
     algorithm, is_general = reading["context_parallel_algo"], reading["attention_mask_type"] == "general"
     is_ring = _has_ring(reading) and algorithm in (None, "megatron_cp_algo", "kvallgather_cp_algo") and not is_general
-    return is_ring and _tensor_ranks(reading) == 1 and is_whole and divides and not _lacks_padding(reading)
+    return is_ring and _tensor_ranks(reading) == 1 and is_whole and divides and not lacks_padding(reading)
 
 
 def _turns_fit(reading: Reading) -> bool:

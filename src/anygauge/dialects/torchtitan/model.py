@@ -151,9 +151,10 @@ def _predictors(reading: Reading) -> dict[str, int]:
     reading.settings["train.mtp_weight"] = reading["training.mtp_loss_weight"]
     if reading["version"] == "2026-08":
         how = "their loss is logged as mtp_loss, apart from loss"
-        reading.judge(
-            "training.num_mtp_modules", "changed", how + ". Each takes states before a norm" * (count > 1), count > 1
-        )
+        if count > 1:
+            reading.differ("training.num_mtp_modules", f"{how}. Each takes states before a norm")
+        else:
+            reading.change("training.num_mtp_modules", how)
         return {"num_nextn_predict_layers": count, "mtp_from_stream": True}
     reading.differ(
         "training.num_mtp_modules",

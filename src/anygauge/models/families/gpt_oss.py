@@ -55,8 +55,14 @@ class GptOss(GroupedQuery):
 
     def feed_forward(self, layer: int) -> SublayerConfig:
         """A softmax over the chosen experts is the same as one over all of them, normalised again."""
-        routing = Routing(self.num_local_experts, self.num_experts_per_tok, "softmax", True, has_logit_bias=True)
-        routing = replace(routing, has_bias=self.expert_bias)
+        routing = Routing(
+            self.num_local_experts,
+            self.num_experts_per_tok,
+            "softmax",
+            True,
+            has_bias=self.expert_bias,
+            has_logit_bias=True,
+        )
         activation = Activation(interleaved=True, alpha=self.swiglu_alpha, up_offset=1.0, limit=self.swiglu_limit)
         expert = MLPConfig(self.intermediate_size, True, activation, "mlp.experts", input_names=("gate_up_proj",))
         return MoEConfig(routing, expert, router_name="mlp.router")

@@ -56,8 +56,9 @@ class Qwen3Moe(Qwen3):
     def feed_forward(self, layer: int) -> SublayerConfig:
         if layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step:
             return super().feed_forward(layer)
-        routing = Routing(self.num_experts, self.num_experts_per_tok, "softmax", self.norm_topk_prob)
-        routing = replace(routing, has_bias=self.expert_bias)
+        routing = Routing(
+            self.num_experts, self.num_experts_per_tok, "softmax", self.norm_topk_prob, has_bias=self.expert_bias
+        )
         return MoEConfig(routing, MLPConfig(self.moe_intermediate_size, name="mlp.experts"))
 
     def _slides(self, layer: int) -> bool:
